@@ -1,0 +1,94 @@
+"""The one projected-gradient loop, with its norms. Nothing here checks its input."""
+
+from collections.abc import Callable
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from advlib.errors import unknown
+
+ORDERS = {"linf": torch.inf, "l2": 2, "l1": 1, "l0": 0}
+DUAL = {"linf": "l1", "l2": "l2"}
+
+TensorMap = Callable[[Tensor], Tensor]
+
+
+def check_norm(norm: str) -> None:
+    if norm not in DUAL:
+        raise unknown("norm", norm, DUAL)
+
+
+def per_image(values: Tensor) -> Tensor:
+    return values.view(-1, 1, 1, 1)
+
+
+def length(vectors: Tensor, norm: str) -> Tensor:
+    if norm == "linf":  # several times faster than vector_norm on a CPU
+        return vectors.abs().flatten(1).amax(1)
+    return torch.linalg.vector_norm(vectors.flatten(1), ORDERS[norm], dim=1)
+
+
+def steepest(gradient: Tensor, norm: str) -> Tensor:
+    """The direction of length 1 that gains most. A zero gradient gives zero."""
+    if norm == "linf":
+        return gradient.sign()
+    tiny = torch.finfo(gradient.dtype).tiny
+    scaled = gradient / per_image(length(gradient, "linf").clamp_min(tiny))  # squares neither overflow nor vanish
+    return scaled.div_(per_image(length(scaled, "l2").clamp_min(tiny)))
+
+
+def projection(images: Tensor, eps: Tensor, norm: str) -> TensorMap:
+    """The map onto the valid images within `eps` of `images`."""
+    if norm == "linf":
+        radius = per_image(eps)
+        low, high = ((images + side * radius).clamp_(0, 1) for side in (-1, 1))
+        # Rounding can put a bound one float outside the budget.
+        low, high = (edge.where((edge - images).abs_() <= radius, edge.nextafter(images)) for edge in (low, high))
+        return lambda x: x.clamp(low, high)
+
+    def project(x: Tensor) -> Tensor:
+        change = x - images
+        shrink = (eps * (1 - 1e-6) / length(change, "l2")).nan_to_num_(1).clamp_(max=1)
+        return images.addcmul(change, per_image(shrink)).clamp_(0, 1)
+
+    return project
+
+
+def unit_noise(images: Tensor, rows: Tensor, norm: str, *seed: int) -> Tensor:
+    """Uniform in the unit ball. Each row has its own stream, so batching cannot change an image's start."""
+    noise = np.empty(images.shape, np.float32)
+    for one, row in zip(noise, rows.tolist(), strict=True):
+        generator = np.random.default_rng([*seed, row])
+        if norm == "linf":
+            one[:] = generator.random(one.shape, np.float32) * 2 - 1
+        else:
+            one[:] = generator.standard_normal(one.shape, np.float32)
+            one *= generator.random() ** (1 / one.size) / np.sqrt(np.square(one).sum())
+    return torch.from_numpy(noise).to(images)
+
+
+def gradient_of(values: Tensor, x: Tensor, *, keep_graph: bool = False) -> Tensor:
+    """The gradient of each image's value. It is zero where the model gives none."""
+    if not values.requires_grad:
+        return torch.zeros_like(x)
+    return torch.autograd.grad(values.sum(), x, retain_graph=keep_graph, materialize_grads=True)[0].nan_to_num()
+
+
+def ascend(
+    gain: TensorMap,
+    start: Tensor,
+    project: TensorMap,
+    *,
+    steps: int,
+    step_size: Tensor,
+    norm: str,
+    gradient: Callable[[Tensor, Tensor], Tensor] = gradient_of,
+) -> Tensor:
+    """Take `steps` steps that raise the per-image `gain`, and return the last iterate."""
+    x = project(start)
+    for _ in range(steps):
+        x.requires_grad_()
+        direction = steepest(gradient(gain(x), x), norm)
+        x = project(x.detach().addcmul(direction, per_image(step_size)))
+    return x

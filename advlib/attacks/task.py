@@ -1,0 +1,144 @@
+"""What all attacks share: input checks, batching, and the one place where success is judged."""
+
+import warnings
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack
+from dataclasses import dataclass, replace
+
+import torch
+from torch import Tensor, nn
+
+from advlib.attacks.descent import gradient_of, length
+from advlib.attacks.losses import ensemble_adjusted, log_odds_against, margin
+from advlib.checks import check_labels
+from advlib.errors import InputError
+from advlib.inference import Prepared, call_for_logits, check_members, log_mean_softmax, prepared
+from advlib.runtime import progress
+
+
+@dataclass(frozen=True)
+class AttackResult:
+    """One entry per image. `distance` is the norm of the perturbation, or infinity where the attack failed."""
+
+    images: Tensor
+    predictions: Tensor
+    success: Tensor
+    distance: Tensor
+
+    def __repr__(self) -> str:
+        total, fooled = len(self.success), int(self.success.sum())
+        median = f", median distance of successes {self.distance[self.success].median():.4g}" if fooled else ""
+        return f"AttackResult({total} images, {fooled} succeeded, {total - fooled} failed{median})"
+
+
+@dataclass(frozen=True)
+class Task:
+    """One batch of images to attack, on the model's device."""
+
+    model: Prepared
+    members: list[Prepared]
+    rows: Tensor  # positions among the caller's images
+    images: Tensor
+    labels: Tensor
+    targets: Tensor | None
+    gradients_seen: Tensor  # for all of the caller's images: -1 none asked for, 0 all were zero, 1 some were not
+
+    def __getitem__(self, keep: Tensor) -> "Task":
+        columns = {name: getattr(self, name) for name in ("rows", "images", "labels", "targets")}
+        return replace(self, **{name: column[keep] for name, column in columns.items() if column is not None})
+
+    def ensemble(self, x: Tensor) -> Tensor:
+        return log_mean_softmax([member(x) for member in self.members])
+
+    def gain(self, x: Tensor) -> Tensor:
+        """What a fixed-budget attack raises."""
+        if self.members and self.targets is not None:
+            return -ensemble_adjusted(self.model(x), self.targets, self.ensemble(x), self.labels)
+        return self.smooth_lead(self.model(x))
+
+    def smooth_lead(self, logits: Tensor) -> Tensor:
+        return log_odds_against(logits, self.labels) if self.targets is None else -log_odds_against(logits, self.targets)
+
+    def lead(self, logits: Tensor) -> Tensor:
+        """By how much the attack is winning, in logits."""
+        return -margin(logits, self.labels) if self.targets is None else margin(logits, self.targets)
+
+    def succeeded(self, logits: Tensor) -> Tensor:
+        predictions = logits.argmax(1)
+        reached = predictions != self.labels if self.targets is None else predictions == self.targets
+        return reached & ~logits.isnan().any(1)
+
+    def gradient(self, values: Tensor, x: Tensor, *, keep_graph: bool = False) -> Tensor:
+        result = gradient_of(values, x, keep_graph=keep_graph)
+        self.gradients_seen[self.rows] = self.gradients_seen[self.rows].maximum(length(result, "linf") > 0)
+        return result
+
+
+def run_attack(
+    solve: Callable[[Task], Tensor],
+    model: nn.Module,
+    images: Tensor,
+    labels: Tensor | None,
+    *,
+    targets: Tensor | None,
+    norm: str,
+    batch_size: int | None,
+    members: Sequence[nn.Module] | None = None,
+) -> AttackResult:
+    """Have `solve` attack each batch of checked `images`, and judge what it returns on the model as given."""
+    members = [] if members is None else check_members(members, "The ensemble")
+    if any(member is model for member in members):
+        raise InputError("The attacked model is one of the ensemble's members; pass only the other models.")
+    with ExitStack() as stack:
+        ready, *others = (stack.enter_context(prepared(each, images, batch_size)) for each in (model, *members))
+        count, device = len(images), ready.device
+        result = AttackResult(
+            images=torch.empty_like(images, dtype=ready.dtype),
+            predictions=images.new_empty(count, dtype=torch.long),
+            success=images.new_empty(count, dtype=torch.bool),
+            distance=images.new_empty(count, dtype=ready.dtype),
+        )
+        labels, targets = _goals(ready, others, images, labels, targets)
+        seen = torch.full((count,), -1, device=device)
+        for first in progress(range(0, count, ready.batch_size), "attacking"):
+            span = slice(first, first + ready.batch_size)
+            rows = torch.arange(first, min(span.stop, count), device=device)
+            aims = None if targets is None else targets[rows]
+            task = Task(ready, others, rows, ready.place(images[span]), labels[rows], aims, seen)
+            found = solve(task).detach()
+            logits = ready.apply(call_for_logits, found)
+            success = task.succeeded(logits)
+            result.images[span], result.predictions[span], result.success[span] = found, logits.argmax(1), success
+            result.distance[span] = length(found - task.images, norm).where(success, torch.inf)
+    if flat := int((seen == 0).sum()):
+        warnings.warn(
+            f"The gradient was zero for {flat} of {count} images, so failing on them is no sign of robustness; "
+            "look for rounding, detach() or no_grad() in the model.",
+            stacklevel=3,
+        )
+    return result
+
+
+def _goals(
+    model: Prepared, members: list[Prepared], images: Tensor, labels: Tensor | None, targets: Tensor | None
+) -> tuple[Tensor, Tensor | None]:
+    """Checked labels and targets. Labels default to the model's predictions."""
+    count = len(images)
+    if not count:
+        return check_labels([] if labels is None else labels, 0, 0), None
+    sample = images[:8]
+    logits = model.checked_logits(images if labels is None else sample)
+    if members:  # raises if the classes differ
+        log_mean_softmax([each.checked_logits(sample).cpu() for each in (model, *members)])
+    given = None if labels is None else check_labels(labels, count, logits.shape[1]).to(model.device)
+    if targets is not None:
+        targets = check_labels(targets, count, logits.shape[1], "targets").to(model.device)
+        if given is not None and (same := int((targets == given).sum())):
+            raise InputError(f"targets equal the labels for {same} of {count} images; aim at other classes.")
+    return logits.argmax(1) if given is None else given, targets
+
+
+def random_other_classes(labels: Tensor, classes: int, seed: int) -> Tensor:
+    """For each label, a target drawn uniformly from the other classes."""
+    offsets = torch.randint(1, classes, labels.shape, generator=torch.Generator().manual_seed(seed))
+    return (labels + offsets.to(labels.device)) % classes

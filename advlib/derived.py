@@ -1,0 +1,46 @@
+"""Images that carry only what one model sees in a target (paper A, Eq 3)."""
+
+import torch
+from torch import Tensor, nn
+
+from advlib.attacks.descent import ascend
+from advlib.checks import check_images, check_sizes, check_whole
+from advlib.errors import InputError
+from advlib.inference import Prepared, call_for_features, prepared
+from advlib.runtime import progress
+
+
+def match_features(
+    model: nn.Module,
+    sources: Tensor,
+    targets: Tensor,
+    *,
+    steps: int = 1000,
+    step_size: float = 0.1,
+    batch_size: int | None = None,
+) -> Tensor:
+    """Move each source image until its penultimate features are those of its target image.
+
+    Steps have L2 length `step_size`, and only the pixel range limits them. A result takes its target's label.
+    """
+    sources, targets = check_images(sources, "sources"), check_images(targets, "targets")
+    if sources.shape != targets.shape:
+        shapes = f"{tuple(sources.shape)} and {tuple(targets.shape)}"
+        raise InputError(f"sources and targets have shapes {shapes}; pass one target image for each source.")
+    check_whole(1, steps=steps)
+    size = check_sizes(step_size, 1, "step_size")
+    with prepared(model, sources, batch_size) as ready:
+        result = torch.empty_like(sources, dtype=ready.dtype)
+        for first in progress(range(0, len(sources), ready.batch_size), "matching features"):
+            span = slice(first, first + ready.batch_size)
+            result[span] = _match(ready, ready.place(sources[span]), targets[span], steps, size)
+    return result
+
+
+def _match(model: Prepared, sources: Tensor, targets: Tensor, steps: int, size: Tensor) -> Tensor:
+    goal = model.apply(call_for_features, targets)
+
+    def closeness(x: Tensor) -> Tensor:
+        return -(call_for_features(model.fast, model.place(x)) - goal).square().sum(1)
+
+    return ascend(closeness, sources, lambda x: x.clamp(0, 1), steps=steps, step_size=size.to(sources), norm="l2")

@@ -1,0 +1,132 @@
+"""Paper B's detectors of attackable and robust images: the deep one, and confidence as its baseline."""
+
+import math
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any, Self
+
+import torch
+import torch.nn.functional as F
+from safetensors import SafetensorError
+from safetensors.torch import load_file, save_file
+from scipy.optimize import minimize_scalar
+from torch import Tensor, nn
+
+from advlib.checks import as_tensor, check_images
+from advlib.errors import InputError
+from advlib.inference import check_members, ensemble_probabilities, features
+from advlib.runtime import mix_seeds, seeded
+from advlib.training import Recipe, run_epochs
+
+PAPER_RECIPE = Recipe(
+    epochs=200, batch_size=64, learning_rate=1e-3, weight_decay=1e-4, schedule="steps", milestones=(100, 150)
+)
+MAX_ALPHA = 20
+
+
+def confidence(models: Sequence[nn.Module], images: Tensor) -> Tensor:
+    """The largest entry of the models' mean softmax: conf-u for the seen models, conf-s for the target alone."""
+    return ensemble_probabilities(check_members(models, "models"), images).amax(1)
+
+
+def calibration_split(count: int, seed: int) -> tuple[Tensor, Tensor]:
+    """The rows that train a detector, and the fifth that is kept to fit α."""
+    order = torch.randperm(count, generator=torch.Generator().manual_seed(seed))
+    return order[count // 5 :], order[: count // 5]
+
+
+class _Head(nn.Sequential):
+    """Eq 9. Its logit is paired with a zero, so cross-entropy on the pair is the binary one."""
+
+    def __init__(self, width: int) -> None:
+        super().__init__(nn.Linear(width, width), nn.Sigmoid(), nn.Linear(width, 1))
+
+    def forward(self, encodings: Tensor) -> Tensor:
+        return F.pad(super().forward(encodings), (1, 0))
+
+
+class Detector:
+    """One small network on each seen model's features, averaged (Eq 10) and raised to the power α (Eq 11)."""
+
+    def __init__(self, models: Sequence[nn.Module]) -> None:
+        self.models = check_members(models, "models")
+        self.heads = nn.ModuleList()
+        self.alpha = 1.0
+
+    def fit(self, images: Tensor, flags: Tensor, *, seed: int = 0, **recipe: Any) -> Self:
+        """`flags[k, n]` says whether image n is attackable (or robust) for model k. Keywords change the recipe."""
+        settings = PAPER_RECIPE.changed(**recipe)
+        images, flags = check_images(images), as_tensor(flags, "flags").cpu()
+        if flags.shape != (len(self.models), len(images)) or not ((flags == 0) | (flags == 1)).all():
+            raise InputError(
+                f"flags must be booleans of shape ({len(self.models)}, {len(images)}), one row per model, "
+                f"not {flags.dtype} of shape {tuple(flags.shape)}; pass, for example, distances < threshold."
+            )
+        if len(images) < 5:
+            raise InputError(f"A detector cannot learn from {len(images)} images; pass at least 5.")
+        training, held_out = calibration_split(len(images), seed)
+        heads = nn.ModuleList()
+        for index, (model, labels) in enumerate(zip(self.models, flags.long(), strict=True)):
+            encodings = features(model, images).cpu().float()  # so small a network trains faster on the CPU
+            with seeded(mix_seeds(seed, index)):
+                heads.append(_Head(encodings.shape[1]))
+            for _ in run_epochs(heads[-1], encodings[training], labels[training], settings, seed):
+                pass
+        self.heads = heads
+        self.alpha = _fit_alpha(self.mean_probability(images[held_out]), flags.bool().all(0)[held_out])
+        return self
+
+    @torch.no_grad()
+    def mean_probability(self, images: Tensor) -> Tensor:
+        """Eq 10, in float64 on the CPU."""
+        if not self.heads:
+            raise InputError("This detector has not been fitted; call fit first.")
+        pairs = zip(self.models, self.heads, strict=True)
+        outputs = [head(features(model, images).cpu().float())[:, 1] for model, head in pairs]
+        return torch.stack(outputs).double().sigmoid().mean(0)
+
+    def score(self, images: Tensor) -> Tensor:
+        """Eq 11: the probability that each image is flagged for every model. It needs no attack and no target."""
+        return self.mean_probability(images) ** self.alpha
+
+    def state(self) -> dict[str, Tensor]:
+        if not self.heads:
+            raise InputError("This detector has not been fitted; call fit first.")
+        alpha = torch.tensor(self.alpha, dtype=torch.float64)
+        return {**self.heads.state_dict(), "alpha": alpha, "models": _weight_norms(self.models)}
+
+    @classmethod
+    def from_state(cls, state: dict[str, Tensor], models: Sequence[nn.Module]) -> Self:
+        detector, state = cls(models), dict(state)
+        expected, actual = state.pop("models"), _weight_norms(detector.models)
+        if expected.shape != actual.shape or not torch.allclose(expected, actual, rtol=1e-7):
+            raise InputError("The detector was fitted on other models; pass the same ones, in the same order.")
+        detector.alpha = state.pop("alpha").item()
+        with torch.device("meta"):
+            detector.heads.extend(_Head(len(state[f"{index}.0.bias"])) for index in range(len(expected)))
+        detector.heads.load_state_dict(state, assign=True)
+        return detector
+
+    def save(self, path: str | Path) -> None:
+        """Write a safetensors file. The seen models are not in it: `load` takes them and checks that they match."""
+        Path(path).parent.mkdir(parents=True, exist_ok=True)
+        save_file(self.state(), path)
+
+    @classmethod
+    def load(cls, path: str | Path, models: Sequence[nn.Module]) -> Self:
+        try:
+            return cls.from_state(load_file(path), models)
+        except (OSError, SafetensorError, KeyError) as error:
+            raise InputError(f"{path} holds no detector ({error}); pass a file that Detector.save wrote.") from error
+
+
+def _weight_norms(models: Sequence[nn.Module]) -> Tensor:
+    norms = [math.hypot(*(weight.cpu().double().norm().item() for weight in model.parameters())) for model in models]
+    return torch.tensor(norms, dtype=torch.float64)
+
+
+def _fit_alpha(probabilities: Tensor, universal: Tensor) -> float:
+    """The α ≥ 1 under which the seen models' universal labels are most likely."""
+    labels = universal.double()
+    loss = lambda alpha: F.binary_cross_entropy(probabilities**alpha, labels).item()  # noqa: E731
+    return float(minimize_scalar(loss, bounds=(1, MAX_ALPHA), method="bounded").x)

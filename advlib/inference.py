@@ -1,0 +1,172 @@
+"""Running anyone's model: in eval mode, in batches, in at least float32, and leaving it as it was."""
+
+import copy
+import math
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager, nullcontext
+from functools import cached_property
+from itertools import chain
+
+import torch
+from torch import Tensor, nn
+
+from advlib.checks import check_images, check_whole
+from advlib.errors import InputError
+from advlib.models.folding import folded
+from advlib.runtime import default_batch_size
+
+
+def call_for_logits(model: nn.Module, images: Tensor) -> Tensor:
+    """Accepts logits bare, as the `logits` of a mapping or an object, or at the head of a tuple."""
+    output = model(images)
+    found = output.get("logits") if isinstance(output, Mapping) else getattr(output, "logits", output)
+    if isinstance(found, tuple | list) and found:
+        found = found[0]
+    if not isinstance(found, Tensor):
+        raise InputError(f"The model returned a {type(output).__name__} without logits; make it return them.")
+    if found.ndim != 2 or len(found) != len(images) or found.shape[1] < 2:
+        raise InputError(
+            f"The model returned shape {tuple(found.shape)} for {len(images)} images; "
+            "it must return one row of logits per image, with at least two classes."
+        )
+    return found
+
+
+def call_for_features(model: nn.Module, images: Tensor) -> Tensor:
+    """The penultimate representation: what the last linear layer to run receives."""
+    received: list[Tensor] = []
+    with ExitStack() as hooks:
+        for layer in model.modules():
+            if isinstance(layer, nn.Linear):
+                hooks.enter_context(layer.register_forward_pre_hook(lambda _, inputs: received.append(inputs[0])))
+        model(images)
+    if not received:
+        raise InputError("The model has no nn.Linear layer to take features from; end it with one.")
+    return received[-1].flatten(1)
+
+
+class Prepared:
+    """A model that is ready to run. Made by `prepared`."""
+
+    def __init__(self, model: nn.Module, images: Tensor, batch_size: int | None) -> None:
+        weights = [tensor for tensor in chain(model.parameters(), model.buffers()) if tensor.is_floating_point()]
+        like = weights[0] if weights else images
+        self.device, self.dtype = like.device, torch.promote_types(like.dtype, torch.float32)
+        if any(weight.itemsize < 4 or weight.is_inference() for weight in weights):
+            model = copy.deepcopy(model).to(self.dtype)
+        self.module = model
+        self.batch_size = batch_size or default_batch_size(images, self.device)
+        self._probe = images[: min(2, self.batch_size)]
+
+    @cached_property
+    def fast(self) -> nn.Module:
+        return folded(self.module, self.place(self._probe), call_for_logits)
+
+    def place(self, images: Tensor) -> Tensor:
+        """A copy, since a model may normalise its input in place."""
+        return images.to(self.device, self.dtype, copy=True)
+
+    def __call__(self, images: Tensor) -> Tensor:
+        """Logits of one batch from the fast copy, for the inner loops of attacks."""
+        result = call_for_logits(self.fast, self.place(images))
+        if result.requires_grad:  # negligible terms would turn subnormal on the way back, which is slow on a CPU
+            result.register_hook(lambda gradient: gradient.masked_fill(gradient.abs() < 1e-18, 0))
+        return result.to(images.device)
+
+    @torch.no_grad()
+    def apply(self, call: Callable[[nn.Module, Tensor], Tensor], images: Tensor) -> Tensor:
+        """`call` on the model as given, batch by batch."""
+        return torch.cat([call(self.module, self.place(batch)) for batch in images.split(self.batch_size)])
+
+    def checked_logits(self, images: Tensor) -> Tensor:
+        try:
+            result = self.apply(call_for_logits, images)
+        except torch.OutOfMemoryError:
+            raise
+        except RuntimeError as error:
+            cause = str(error).partition("\n")[0]
+            shape = tuple(images.shape)
+            raise InputError(f"The model failed on images of shape {shape} ({cause}); check that they fit.") from error
+        if result.isnan().any() or result.isposinf().any():
+            raise InputError("The model returned NaN or infinite logits; check its weights.")
+        if len(result) and _are_probabilities(result):
+            # Logits can sum to 1 by chance, but then not on extreme inputs too, unless they never change.
+            extremes = self.apply(call_for_logits, torch.cat([images[:1] * k for k in (-50, 0, 50)]))
+            if _are_probabilities(extremes) and (torch.cat([result, extremes]) != result[0]).any():
+                raise InputError("The model returns probabilities; remove its final softmax so that it returns logits.")
+        return result
+
+
+def _are_probabilities(rows: Tensor) -> bool:
+    return bool((rows >= 0).all() and ((rows.sum(1) - 1).abs() < 1e-4).all())
+
+
+@contextmanager
+def in_mode(model: nn.Module, *, training: bool) -> Iterator[None]:
+    """Afterwards every submodule is back in the mode that it had."""
+    modes = [(module, module.training) for module in model.modules()]
+    model.train(training)
+    try:
+        yield
+    finally:
+        for module, mode in modes:
+            module.training = mode
+
+
+@contextmanager
+def _without_tf32() -> Iterator[None]:
+    """cuDNN rounds float32 convolutions to 10 bits by default, which would make a verdict depend on its batch."""
+    convolutions = torch.backends.cudnn.conv  # type: ignore[attr-defined]
+    before, convolutions.fp32_precision = convolutions.fp32_precision, "ieee"
+    try:
+        yield
+    finally:
+        convolutions.fp32_precision = before
+
+
+@contextmanager
+def prepared(model: nn.Module, images: Tensor, batch_size: int | None = None) -> Iterator[Prepared]:
+    """Inside the block gradients work and precision is full, whatever mode the caller is in."""
+    if not isinstance(model, nn.Module):
+        raise InputError(f"The model is a {type(model).__name__}; pass a torch.nn.Module from images to logits.")
+    if batch_size is not None:
+        check_whole(1, batch_size=batch_size)
+    with torch.inference_mode(False), torch.enable_grad(), in_mode(model, training=False):
+        ready = Prepared(model, images, batch_size)
+        kind = ready.device.type
+        with torch.autocast(kind, enabled=False), _without_tf32() if kind == "cuda" else nullcontext():
+            yield ready
+
+
+def check_members(members: Sequence[nn.Module], name: str) -> list[nn.Module]:
+    if isinstance(members, nn.Module) and not isinstance(members, nn.ModuleList):
+        raise InputError(f"{name} is a single module; pass a list of models.")
+    if not (members := list(members)):
+        raise InputError(f"{name} is empty; pass at least one model.")
+    return members
+
+
+def log_mean_softmax(member_logits: Sequence[Tensor]) -> Tensor:
+    """The log of an ensemble's output, which is the mean of its members' probabilities."""
+    if len(classes := {each.shape[1] for each in member_logits}) > 1:
+        raise InputError(f"The models have {sorted(classes)} classes; use models that were trained for the same task.")
+    return torch.stack([each.log_softmax(1) for each in member_logits]).logsumexp(0) - math.log(len(member_logits))
+
+
+def ensemble_probabilities(members: Sequence[nn.Module], images: Tensor, batch_size: int | None = None) -> Tensor:
+    """In float64, on the CPU."""
+    return log_mean_softmax([logits(member, images, batch_size=batch_size).cpu().double() for member in members]).exp()
+
+
+def logits(model: nn.Module, images: Tensor, *, batch_size: int | None = None) -> Tensor:
+    """The model's logits in eval mode, on the images' device."""
+    images = check_images(images)
+    with prepared(model, images, batch_size) as ready:
+        return ready.checked_logits(images).to(images.device)
+
+
+def features(model: nn.Module, images: Tensor, *, batch_size: int | None = None) -> Tensor:
+    """The input of the model's last linear layer, one row per image."""
+    images = check_images(images)
+    with prepared(model, images, batch_size) as ready:
+        return ready.apply(call_for_features, images).to(images.device)

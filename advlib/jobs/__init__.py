@@ -1,0 +1,1 @@
+"""Each costly step of the notebooks, as a spec for the store."""

@@ -1,0 +1,61 @@
+"""Classifiers that take images in [0, 1] and return logits."""
+
+from collections.abc import Callable, Sequence
+from functools import partial
+
+import torch
+from torch import Tensor, nn
+
+from advlib.errors import unknown
+from advlib.models import full_size, small
+from advlib.runtime import pick_device, seeded
+
+# Each builder takes the number of input channels and returns a body and the number of its output channels.
+ARCHITECTURES: dict[str, Callable[[int], tuple[nn.Module, int]]] = {
+    **{
+        f"{size}_{design.__name__}": partial(design, width=width)
+        for size, width in (("tiny", 16), ("small", 32))
+        for design in (small.plain, small.pooled, small.residual, small.separable)
+    },
+    "toy": small.toy,
+    "resnet18": partial(full_size.resnet, depth=18),
+    "resnet50": partial(full_size.resnet, depth=50),
+    "vgg19": full_size.vgg19,
+    "resnext29": full_size.resnext29,
+    "densenet121": full_size.densenet121,
+    "densenet190": full_size.densenet190,
+    "wrn28": full_size.wrn28,
+}
+
+
+class Classifier(nn.Module):
+    """Normalisation, a convolutional body, average pooling and one linear layer."""
+
+    mean: Tensor
+    std: Tensor
+
+    def __init__(self, body: nn.Module, head: nn.Linear, mean: Sequence[float], std: Sequence[float]) -> None:
+        super().__init__()
+        self.register_buffer("mean", torch.tensor(mean).view(-1, 1, 1))
+        self.register_buffer("std", torch.tensor(std).view(-1, 1, 1))
+        self.body, self.head = body, head
+
+    def features(self, images: Tensor) -> Tensor:
+        normalised = ((images - self.mean) / self.std).contiguous(memory_format=torch.channels_last)
+        return self.body(normalised).mean((2, 3))
+
+    def forward(self, images: Tensor) -> Tensor:
+        return self.head(self.features(images))
+
+
+def build_model(
+    architecture: str, *, channels: int = 3, classes: int = 10, seed: int = 0, device: str | torch.device | None = None
+) -> Classifier:
+    """An untrained, channels-last classifier. Colour models normalise as torchvision's pretrained ones do."""
+    if architecture not in ARCHITECTURES:
+        raise unknown("architecture", architecture, ARCHITECTURES)
+    mean, std = ([0.485, 0.456, 0.406], [0.229, 0.224, 0.225]) if channels == 3 else ([0.5], [0.25])
+    with seeded(seed):
+        body, width = ARCHITECTURES[architecture](channels)
+        model = Classifier(body, nn.Linear(width, classes), mean, std)
+    return model.to(pick_device(device), memory_format=torch.channels_last)  # type: ignore[call-overload]

@@ -1,0 +1,56 @@
+"""Where and how work runs: the device, its batch size, seeds and progress bars."""
+
+import os
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import numpy as np
+import torch
+from tqdm.auto import tqdm
+
+from advlib.errors import InputError
+
+# glibc returns large blocks to the system at every step and faults them in again, until it has seen a larger block
+# freed (mallopt(3), M_MMAP_THRESHOLD). Showing it one, never touched, speeds up CPU attacks by up to a quarter.
+torch.empty(31 << 20, dtype=torch.uint8)
+
+
+def pick_device(name: str | torch.device | None = None) -> torch.device:
+    """The named device, else ADVLIB_DEVICE, else the first of CUDA, MPS and the CPU that exists."""
+    if name in (None, "auto"):
+        name = os.environ.get("ADVLIB_DEVICE") or "auto"
+    if name == "auto":
+        name = "cuda" if torch.cuda.is_available() else "mps" if torch.backends.mps.is_available() else "cpu"
+    try:
+        return torch.empty(0, device=name).device
+    except (RuntimeError, AssertionError, ImportError):  # which one depends on how torch was built
+        raise InputError(f"Device {str(name)!r} is not available here; use 'auto' or 'cpu'.") from None
+
+
+def default_batch_size(images: torch.Tensor, device: torch.device) -> int:
+    """A CPU is fastest on batches that fit its cache; an accelerator needs larger ones."""
+    values = 2**19 if device.type == "cpu" else 2**21
+    return min(max(values // images.shape[1:].numel(), 8), 1024)
+
+
+def mix_seeds(*parts: int) -> int:
+    """One seed from several numbers, so that (0, 1) and (1, 0) give unrelated streams."""
+    return int(np.random.SeedSequence([len(parts), *parts]).generate_state(1)[0])
+
+
+@contextmanager
+def seeded(seed: int, device: torch.device | None = None) -> Iterator[None]:
+    """Seed torch's global generators inside the block, and put them back afterwards."""
+    accelerators = [device] if device and device.type != "cpu" else []
+    with torch.random.fork_rng(accelerators, device_type=accelerators[0].type if accelerators else "cuda"):
+        torch.default_generator.manual_seed(seed)
+        for accelerator in accelerators:
+            state = torch.Generator(accelerator).manual_seed(seed).get_state()
+            torch.get_device_module(accelerator).set_rng_state(state, accelerator)
+        yield
+
+
+def progress(items: Iterable[Any], description: str) -> Any:
+    """A bar that appears only in a terminal or a notebook, and only once the work has taken a second."""
+    return tqdm(items, desc=description, leave=False, delay=1, disable=None)

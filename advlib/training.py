@@ -1,0 +1,141 @@
+"""One training loop, for plain SGD, SAM and adversarial training."""
+
+import math
+from collections.abc import Iterator
+from typing import Any, Literal
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from advlib.attacks.descent import ascend, projection
+from advlib.attacks.losses import log_odds_against
+from advlib.augmentation import Augmentation, augment
+from advlib.checks import check_images, check_labels, check_whole
+from advlib.errors import InputError
+from advlib.inference import call_for_logits, in_mode, logits
+from advlib.runtime import mix_seeds, progress, seeded
+from advlib.settings import Budget, Count, NonNegative, Positive, Proportion, Settings
+
+WARM_UP = 0.15  # the share of the "cosine" schedule over which the rate rises
+
+
+class Adversary(Settings):
+    """Untargeted L∞ PGD from a random start, on every training batch."""
+
+    eps: Budget = 8 / 255
+    steps: Count = 7
+    relative_step: Positive = 0.2  # as a share of eps
+
+
+class Recipe(Settings):
+    epochs: Count = 10
+    batch_size: Count = 128
+    learning_rate: Positive = 0.1
+    momentum: Proportion = 0.9
+    weight_decay: NonNegative = 5e-4
+    schedule: Literal["cosine", "steps"] = "cosine"
+    milestones: tuple[Count, ...] = ()  # under "steps", the rate is multiplied by `decay` after these epochs
+    decay: Proportion = 0.1
+    augmentation: Augmentation = Augmentation()
+    sam_radius: NonNegative = 0  # SAM's ρ; 0 is plain SGD
+    adversary: Adversary | None = None
+
+    def rate(self, epoch: float) -> float:
+        if self.schedule == "steps":
+            return self.learning_rate * self.decay ** sum(epoch >= milestone for milestone in self.milestones)
+        done = epoch / self.epochs
+        cooled = max(done - WARM_UP, 0) / (1 - WARM_UP)
+        return self.learning_rate * min(done / WARM_UP, 1) * (1 + math.cos(math.pi * cooled)) / 2
+
+
+def train(model: nn.Module, images: Tensor, labels: Tensor, *, seed: int = 0, **recipe: Any) -> nn.Module:
+    """Train `model` in place, and return it in eval mode. The keywords are the fields of `Recipe`."""
+    settings = Recipe.parse(recipe)
+    images = check_images(images)
+    check_whole(0, seed=seed)
+    if not len(images):
+        raise InputError("images is empty; pass the images to train on.")
+    labels = check_labels(labels, len(images), logits(model, images[:8]).shape[1])
+    if not any(parameter.requires_grad for parameter in model.parameters()):
+        raise InputError("The model has no parameter that can be trained; call model.requires_grad_(True) first.")
+    before = {name: tensor.clone() for name, tensor in model.state_dict().items()}
+    try:
+        for _ in run_epochs(model, images, labels, settings, seed):
+            pass
+    except InputError:  # training diverged: give the caller's weights back
+        model.load_state_dict(before)
+        raise
+    return model.eval()
+
+
+def run_epochs(
+    model: nn.Module, inputs: Tensor, labels: Tensor, recipe: Recipe, seed: int, resume: dict[str, Tensor] | None = None
+) -> Iterator[dict[str, Tensor]]:
+    """Train, and after each epoch yield the state from which `resume` continues bit for bit."""
+    weights = [parameter for parameter in model.parameters() if parameter.requires_grad]
+    inputs, labels = inputs.to(weights[0]), labels.to(weights[0].device)
+    optimiser = torch.optim.SGD(weights, recipe.learning_rate, recipe.momentum, weight_decay=recipe.weight_decay)
+    for weight in weights:
+        optimiser.state[weight]["momentum_buffer"] = torch.zeros_like(weight)
+    state = {
+        "epochs": torch.tensor(0),
+        **{f"model.{name}": tensor for name, tensor in model.state_dict().items()},
+        **{f"momentum.{n}": optimiser.state[weight]["momentum_buffer"] for n, weight in enumerate(weights)},
+    }
+    for name, tensor in (resume or {}).items():
+        state[name].copy_(tensor)
+
+    batches = math.ceil(len(inputs) / recipe.batch_size)
+    for epoch in progress(range(int(state["epochs"]), recipe.epochs), "training"):
+        with seeded(mix_seeds(seed, epoch), inputs.device), in_mode(model, training=True), torch.enable_grad():
+            # Batches of nearly equal size, since a last batch of one image would break BatchNorm.
+            for index, rows in enumerate(torch.randperm(len(inputs), device=inputs.device).tensor_split(batches)):
+                optimiser.param_groups[0]["lr"] = recipe.rate(epoch + (index + 0.5) / batches)
+                batch = augment(inputs[rows], recipe.augmentation)
+                if recipe.adversary:
+                    batch = _attacked(model, batch, labels[rows], recipe.adversary)
+                _set_gradients(model, weights, batch, labels[rows], recipe.sam_radius)
+                optimiser.step()
+        optimiser.zero_grad()
+        if not all(tensor.isfinite().all() for tensor in state.values()):
+            raise InputError(f"The training loss turned NaN in epoch {epoch + 1}; lower learning_rate.")
+        state["epochs"] += 1
+        yield state
+
+
+def _attacked(model: nn.Module, images: Tensor, labels: Tensor, adversary: Adversary) -> Tensor:
+    eps = images.new_full((len(images),), adversary.eps)
+    with in_mode(model, training=False):
+        return ascend(
+            lambda x: log_odds_against(call_for_logits(model, x), labels),
+            images + torch.empty_like(images).uniform_(-adversary.eps, adversary.eps),
+            projection(images, eps, "linf"),
+            steps=adversary.steps,
+            step_size=eps * adversary.relative_step,
+            norm="linf",
+        )
+
+
+def _set_gradients(model: nn.Module, weights: list[nn.Parameter], batch: Tensor, labels: Tensor, radius: float) -> None:
+    """With a radius this is SAM: the gradient at the worst nearby weights (paper A, Eq 5)."""
+
+    def backward() -> None:
+        for weight in weights:
+            weight.grad = None
+        F.cross_entropy(call_for_logits(model, batch), labels).backward()
+
+    backward()
+    if not radius:
+        return
+    # Buffers are put back too, so BatchNorm's statistics come from the first pass alone.
+    saved = [(tensor, tensor.detach().clone()) for tensor in (*weights, *model.buffers())]
+    with torch.no_grad():
+        slopes = [(weight, weight.grad) for weight in weights if weight.grad is not None]
+        scale = radius / (nn.utils.get_total_norm([slope for _, slope in slopes]) + 1e-12)
+        for weight, slope in slopes:
+            weight.addcmul_(slope, scale)
+    backward()
+    with torch.no_grad():
+        for tensor, before in saved:
+            tensor.copy_(before)
