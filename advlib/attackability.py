@@ -51,7 +51,7 @@ def precision_recall(labels: np.ndarray, scores: np.ndarray) -> Curve:
 
 
 def best_f1(labels: np.ndarray, scores: np.ndarray) -> float:
-    """The highest F1 over all thresholds, or NaN without positives. Lean, since a bootstrap calls it thousands of times."""
+    """The highest F1 over all thresholds, or NaN without positives. A bootstrap calls it thousands of times."""
     if not labels.any():
         return np.nan
     precision, recall = precision_recall(labels, scores)

@@ -128,5 +128,8 @@ def _weight_norms(models: Sequence[nn.Module]) -> Tensor:
 def _fit_alpha(probabilities: Tensor, universal: Tensor) -> float:
     """The α ≥ 1 under which the seen models' universal labels are most likely."""
     labels = universal.double()
-    loss = lambda alpha: F.binary_cross_entropy(probabilities**alpha, labels).item()  # noqa: E731
+
+    def loss(alpha: float) -> float:
+        return F.binary_cross_entropy(probabilities**alpha, labels).item()
+
     return float(minimize_scalar(loss, bounds=(1, MAX_ALPHA), method="bounded").x)

@@ -13,7 +13,8 @@ from advlib.inference import check_members, ensemble_probabilities
 def js_distance(p: Tensor, q: Tensor) -> Tensor:
     """The Jensen-Shannon distance (the root of the divergence, natural log) along the last axis, in float64."""
     p, q = _distribution(p, "p"), _distribution(q, "q")
-    if p.shape[-1] != q.shape[-1] or any(1 not in {m, n} and m != n for m, n in zip(p.shape[::-1], q.shape[::-1])):  # noqa: B905
+    axes = zip(p.shape[::-1], q.shape[::-1], strict=False)
+    if p.shape[-1] != q.shape[-1] or any(m != n and 1 not in (m, n) for m, n in axes):
         raise InputError(f"p and q have shapes {tuple(p.shape)} and {tuple(q.shape)}; give shapes that match.")
     return _js_distance(p, q.to(p.device))
 

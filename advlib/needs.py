@@ -183,7 +183,8 @@ def robust_datasets(profile: Profile) -> Needs:
     needs["at_training_eps",] = plan.composition("robust", settings.adversary.eps)
     # No model trains on D_R′, so only as much of it is built as is measured.
     second_order = plan.matched("robust", settings.resemblance_images)
-    for name, matched in {"D_NR": plan.matched("standard"), "D_R": plan.matched("adversarial"), "D_R′": second_order}.items():  # fmt: skip
+    sets = {"D_NR": plan.matched("standard"), "D_R": plan.matched("adversarial"), "D_R′": second_order}
+    for name, matched in sets.items():
         needs["set", name] = matched
         needs["resemblance", name] = a.Resemblance(matched, settings.resemblance_images)
     for recipe in ("standard", "adversarial", "non-robust", "robust"):
@@ -248,7 +249,9 @@ def active_training(profile: Profile) -> Needs:
         ):
             needs["ranking", ranking.by, index] = ranking
             for fraction in (0.0, *settings.fractions, 1.0):
-                job = b.ActiveTraining(samples, fraction, ranking if 0 < fraction < 1 else None, settings.training, test)
+                job = b.ActiveTraining(
+                    samples, fraction, ranking if 0 < fraction < 1 else None, settings.training, test
+                )
                 needs["trials", ranking.by, fraction, index] = job
     return needs
 

@@ -27,7 +27,7 @@ class _Loader(yaml.SafeLoader):
         return super().construct_mapping(node, deep)
 
 
-_Loader.add_constructor("tag:yaml.org,2002:int", yaml.SafeLoader.construct_scalar)  # 010 is ten, not octal
+_Loader.add_constructor("tag:yaml.org,2002:int", _Loader.construct_scalar)  # left to pydantic: 010 is ten, not octal
 
 
 def _parse_yaml(text: str | bytes, origin: object) -> Any:
@@ -89,7 +89,7 @@ def load_profiles(name: str, changes: Iterable[str] = (), paper: str = "a") -> l
     """
     layers = [_merge({}, layer) for layer in (*_read_files(find_profile(name)), *map(_parse_change, changes))]
     sections = [_named_mappings(layer.pop("when", {})) for layer in layers]
-    common = reduce(_merge, layers, {})
+    common = reduce(_merge, layers)
     chosen = common.get("dataset")
     if isinstance(chosen, dict):
         if set(chosen) != {"a", "b"}:
@@ -100,7 +100,7 @@ def load_profiles(name: str, changes: Iterable[str] = (), paper: str = "a") -> l
     for typed in chosen if isinstance(chosen, list) and chosen else [chosen]:
         dataset = Profile.parse(common | ({"dataset": typed} if typed else {})).dataset
         pairs = zip(layers, sections, strict=True)
-        merged = reduce(_merge, (each for layer, when in pairs for each in (layer, when.get(dataset, {}))), {})
+        merged = reduce(_merge, (each for layer, when in pairs for each in (layer, when.get(dataset, {}))))
         profiles.append(Profile.parse(merged | {"dataset": dataset}))
     return profiles
 

@@ -1,7 +1,6 @@
 """The base of every group of settings: frozen, validated, and read as people type it."""
 
 from collections.abc import Mapping
-from fractions import Fraction
 from typing import Annotated, Any, Self
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, model_validator
@@ -19,7 +18,8 @@ def _number(value: Any) -> Any:
     if not isinstance(value, str):
         return _not_boolean(value)
     try:
-        return float(Fraction(value.replace(" ", "")) if "/" in value else value)
+        numerator, slash, denominator = value.partition("/")
+        return float(numerator) / float(denominator if slash else 1)
     except (ValueError, ZeroDivisionError):
         raise ValueError("write a number such as 0.03, 1e-3 or 8/255") from None
 

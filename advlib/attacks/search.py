@@ -31,7 +31,7 @@ class Search:
         self.clean_gradient = task.gradient(task.smooth_lead(self.guide(x)), x)
         # A point must clear the boundary by more than rounding, or it could flip back in another batch.
         scale = clean_logits.nan_to_num(neginf=0).abs().amax(1)
-        self.clearance = 1e-5 * scale + 2e-6 * length(self.clean_gradient, "l2")
+        self.clearance = 5e-6 * scale + 5e-7 * length(self.clean_gradient, "l2")
 
     @torch.no_grad()
     def offer(self, candidates: Tensor, logits: Tensor | None = None, which: Tensor | None = None) -> Tensor:

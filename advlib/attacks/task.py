@@ -57,7 +57,9 @@ class Task:
         return self.smooth_lead(self.model(x))
 
     def smooth_lead(self, logits: Tensor) -> Tensor:
-        return log_odds_against(logits, self.labels) if self.targets is None else -log_odds_against(logits, self.targets)
+        return (
+            log_odds_against(logits, self.labels) if self.targets is None else -log_odds_against(logits, self.targets)
+        )
 
     def lead(self, logits: Tensor) -> Tensor:
         """By how much the attack is winning, in logits."""

@@ -50,9 +50,18 @@ class Attack(Job):
         }.get(self.goal)
 
         def attack(span: slice) -> Result:
-            aim = {"labels": labels[span]} if targets is None else {"targets": targets[span]}
-            settings = {"eps": self.eps, "steps": self.steps, "step_size": self.step_size, "norm": self.norm}
-            result = pgd(model, images[span], **aim, **settings, seed=mix_seeds(self.seed, span.start), ensemble=members)  # type: ignore[arg-type]
+            result = pgd(
+                model,
+                images[span],
+                labels[span] if targets is None else None,
+                eps=self.eps,
+                steps=self.steps,
+                step_size=self.step_size,
+                norm=self.norm,
+                targets=None if targets is None else targets[span],
+                seed=mix_seeds(self.seed, span.start),
+                ensemble=members,
+            )
             # Untargeted attacks only score accuracy, so their images are not kept.
             return {"prediction": result.predictions} | ({} if targets is None else {"images": result.images})
 

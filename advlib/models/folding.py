@@ -18,7 +18,7 @@ def folded(model: nn.Module, probe: Tensor, call: Callable[[nn.Module, Tensor], 
     try:
         twin = copy.deepcopy(model)
         for convolution, norm in _foldable_pairs(twin):
-            fused = fuse_conv_bn_eval(twin.get_submodule(convolution), twin.get_submodule(norm))  # type: ignore[type-var, arg-type]
+            fused = fuse_conv_bn_eval(twin.get_submodule(convolution), twin.get_submodule(norm))  # type: ignore[type-var]
             twin.set_submodule(convolution, fused)
             twin.set_submodule(norm, nn.Identity())
         twin.requires_grad_(False).to(memory_format=torch.channels_last)  # type: ignore[call-overload]

@@ -1,0 +1,37 @@
+PYTHON ?= python3
+BIN := .venv/bin
+READY := .venv/.ready
+
+.PHONY: demo lab setup test test-slow lint notebooks
+
+demo: $(READY)
+	$(BIN)/advlib run --profile demo
+
+lab: $(READY)
+	$(BIN)/jupyter lab notebooks/00_start_here.ipynb
+
+setup: $(READY)
+
+test: $(READY)
+	$(BIN)/pytest --nbval --nbval-current-env -m "not slow"
+
+test-slow: $(READY)
+	$(BIN)/pytest tests -m slow
+
+lint: $(READY)
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+
+# Refresh the committed outputs. The demo fills the store first, so that no progress bar is saved.
+notebooks: demo
+	$(BIN)/jupyter execute --inplace notebooks/*.ipynb
+	$(BIN)/jupyter nbconvert --inplace --ClearMetadataPreprocessor.enabled=True \
+		--ClearMetadataPreprocessor.preserve_cell_metadata_mask=tags \
+		--ClearMetadataPreprocessor.clear_notebook_metadata=False notebooks/*.ipynb
+
+$(READY): pyproject.toml
+	@$(PYTHON) -c 'import sys; sys.version_info >= (3, 11) or sys.exit("advlib needs Python 3.11 or later; run make with PYTHON=python3.11.")'
+	$(PYTHON) -m venv .venv
+	$(BIN)/pip install --editable ".[dev]"
+	touch $@

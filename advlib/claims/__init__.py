@@ -1,0 +1,42 @@
+"""The papers' claims, each with a rule that was fixed before any run.
+
+A claim has held when all of its 95% intervals lie wholly on the rule's side, has not held when one lies wholly on
+the other side, and is otherwise undecided.
+"""
+
+import math
+from dataclasses import dataclass
+
+from advlib.intervals import Estimate
+
+
+@dataclass(frozen=True)
+class Condition:
+    quantity: str
+    estimate: Estimate
+    above: float = -math.inf
+    below: float = math.inf
+
+    @property
+    def verdict(self) -> str:
+        _, low, high, _ = self.estimate
+        if low > self.above and high < self.below:
+            return "held"
+        return "not held" if high < self.above or low > self.below else "undecided"
+
+    @property
+    def requirement(self) -> str:
+        bounds = {">": self.above, "<": self.below}
+        return " and ".join(f"{sign} {bound:g}" for sign, bound in bounds.items() if math.isfinite(bound))
+
+
+@dataclass(frozen=True)
+class Claim:
+    id: str
+    statement: str
+    conditions: list[Condition]
+
+    @property
+    def verdict(self) -> str:
+        verdicts = {condition.verdict for condition in self.conditions}
+        return "held" if verdicts == {"held"} else "not held" if "not held" in verdicts else "undecided"

@@ -1,0 +1,132 @@
+"""A notebook's handle on its run: the profile, the results that it needs, and what it reports.
+
+Tables, figures and verdicts travel in the metadata of the notebook's own outputs, where `advlib run` collects them.
+"""
+
+import ast
+import base64
+import io
+from collections.abc import Sequence
+from html import escape
+from typing import Any
+
+import matplotlib.pyplot as plt
+import pandas as pd
+from IPython import get_ipython
+from IPython.display import display
+
+from advlib.claims import Claim
+from advlib.errors import InputError, unknown
+from advlib.formatting import DATASET_TITLES, readable, with_interval
+from advlib.needs import NOTEBOOKS, paper_of
+from advlib.plots import use_style
+from advlib.profile_files import load_profiles
+from advlib.profiles import Profile
+from advlib.published import paper_name, published_table
+from advlib.store import Store
+
+PARAMETERS = ["profile", "dataset", "seed", "settings"]
+VERDICT_COLOURS = {"held": "#1b7837", "not held": "#b2182b", "undecided": "#8a6d00"}
+
+
+def start(
+    notebook: str,
+    profile: str = "demo",
+    dataset: str | None = None,
+    seed: int | None = None,
+    settings: str | Sequence[str] = (),
+) -> "Run":
+    """Validate a notebook's parameters. `settings` are KEY=VALUE changes to the profile."""
+    _reject_unknown_parameters()
+    if notebook not in NOTEBOOKS:
+        raise unknown("notebook", notebook, NOTEBOOKS)
+    changes = [settings] if isinstance(settings, str) else list(settings)
+    changes += [f"{name}={value}" for name, value in (("dataset", dataset), ("seed", seed)) if value is not None]
+    use_style()
+    return Run(notebook, load_profiles(str(profile), changes, paper_of(notebook))[0])
+
+
+def _reject_unknown_parameters() -> None:
+    """papermill only warns of a misspelt parameter, and then runs the defaults."""
+    for cell in shell.user_ns["In"] if (shell := get_ipython()) else ():
+        for node in ast.walk(ast.parse(cell)) if cell.startswith("# Parameters\n") else ():
+            if isinstance(node, ast.Name) and isinstance(node.ctx, ast.Store) and node.id not in PARAMETERS:
+                raise unknown("parameter", node.id, PARAMETERS)
+
+
+def _html(table: pd.DataFrame) -> str:
+    cells = table.rename(columns=lambda name: name.replace("_", " ") if name.islower() else name)
+    return cells.to_html(index=False, border=0).replace("<td>", '<td style="white-space:nowrap">')
+
+
+class Run:
+    def __init__(self, notebook: str, profile: Profile) -> None:
+        self.profile, self.store = profile, Store(device=profile.device)
+        self.needs = NOTEBOOKS[notebook](profile)
+        self.dataset_title = DATASET_TITLES[profile.dataset]
+
+    def __repr__(self) -> str:
+        caveat = " Digits illustrate the methods; they do not test the papers." * (self.profile.dataset == "digits")
+        return f"Running on {self.dataset_title} with seed {self.profile.seed}.{caveat}"
+
+    def get(self, *key: Any) -> Any:
+        """One of the notebook's declared results, from the store or computed now."""
+        if key not in self.needs:
+            raise unknown("result", key, [str(each) for each in self.needs])
+        return self.store.get(self.needs[key])
+
+    def gather(self, name: str, *levels: str) -> pd.DataFrame:
+        """All per-image tables declared under `name`, stacked, with a column for each further part of their keys."""
+        tables = {key[1:]: self.get(*key) for key in self.needs if key[0] == name}
+        if not tables:
+            raise InputError(f"This notebook declares no result named {name!r}; see run.needs.")
+        return pd.concat(tables, names=levels).reset_index()
+
+    def _report(self, data: dict[str, str], metadata: dict[str, Any] | None = None, **record: Any) -> None:
+        display(data, raw=True, metadata={**(metadata or {}), "advlib": {"dataset": self.profile.dataset, **record}})
+
+    def _titled(self, kind: str, name: str, caption: str) -> tuple[str, str]:
+        name = paper_name(kind, name, self.profile.dataset)
+        return name, f"{kind.capitalize()} {name}. {caption}" if name[1:].isdigit() else caption
+
+    def table(self, name: str, table: pd.DataFrame, caption: str) -> None:
+        """Show a measured table with the paper's table of that name beside it."""
+        blocks = {f"Measured on {self.dataset_title}": readable(table)}
+        if published := published_table(name, self.profile.dataset):
+            heading = f"Published, on {DATASET_TITLES[published.dataset]} with the paper's networks. {published.note}"
+            blocks[heading.rstrip(". ")] = readable(published.table)
+        name, title = self._titled("table", name, caption)
+        parts = "".join(f"<div><i>{escape(heading)}</i>{_html(block)}</div>" for heading, block in blocks.items())
+        html = f'<b>{escape(title)}</b><div style="display:flex;flex-wrap:wrap;gap:0 2em;overflow-x:auto">{parts}</div>'
+        text = "\n".join([title, *(f"{heading}:\n{block.to_string(index=False)}" for heading, block in blocks.items())])
+        csv = table.to_csv(index=False, float_format="%.6g", lineterminator="\n")
+        self._report({"text/html": html, "text/plain": text}, table=name, title=title, csv=csv)
+
+    def figure(self, name: str, caption: str) -> None:
+        """Show the current figure, at the profile's resolution."""
+        figure, png = plt.gcf(), io.BytesIO()
+        name, title = self._titled("figure", name, caption)
+        figure.savefig(png, format="png", dpi=self.profile.dpi, bbox_inches="tight", metadata={"Software": None})
+        plt.close(figure)
+        data = {"image/png": base64.b64encode(png.getvalue()).decode(), "text/plain": title}
+        width = round(figure.get_figwidth() * 80)
+        self._report(data, {"image/png": {"width": width}}, figure=name, title=title, width=width)
+        display({"text/html": f"<i>{escape(title)} ({self.dataset_title})</i>"}, raw=True)
+
+    def judge(self, claim: Claim) -> None:
+        """Show a claim's verdict and the intervals that it rests on."""
+        evidence = pd.DataFrame(
+            {
+                "quantity": each.quantity,
+                "measured": with_interval(*each.estimate[:3], decimals=1 if abs(each.estimate.value) > 5 else 3),
+                "n": each.estimate.n,
+                "rule": each.requirement,
+                "verdict": each.verdict,
+            }
+            for each in claim.conditions
+        )
+        verdict = f'<b style="color:{VERDICT_COLOURS[claim.verdict]}">{claim.verdict}</b>'
+        html = f"<b>{claim.id}.</b> {escape(claim.statement)} On {self.dataset_title}: {verdict}.{_html(evidence)}"
+        summary = "; ".join(f"{r.quantity} = {r.measured} (n = {r.n}, needs {r.rule})" for r in evidence.itertuples())
+        row = {"id": claim.id, "verdict": claim.verdict, "claim": claim.statement, "evidence": summary}
+        self._report({"text/html": html, "text/plain": f"{claim.id} {claim.verdict}: {claim.statement}"}, claim=row)

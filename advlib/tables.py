@@ -1,0 +1,66 @@
+"""The tables that several notebooks build. Shares are percentages, each with its 95% interval and its n."""
+
+from collections.abc import Mapping
+
+import numpy as np
+import pandas as pd
+from scipy.stats import rankdata
+
+from advlib.attackability import best_f1, precision_recall
+from advlib.intervals import percent
+
+BETAS = (0.01, 0.05, 0.1)
+DETECTORS = ["conf-s", "conf-u", "deep"]
+
+
+def composition_table(samples: pd.DataFrame, untargeted: pd.DataFrame | None = None) -> pd.DataFrame:
+    """One model's row per budget, as in paper A's Table 2. Bug shares are of the samples whose prediction changed."""
+    rows = []
+    for eps, group in samples.groupby("eps"):
+        row = {"eps": eps, "n_images": len(group)}
+        row |= percent(group.prediction == group.label).columns("random_target_accuracy")
+        if untargeted is not None:
+            outcome = untargeted[untargeted.eps == eps]
+            row |= percent(outcome.prediction == outcome.label).columns("untargeted_accuracy")
+        row["n_changed"] = len(changed := group.js_delta.dropna())
+        for beta in BETAS:
+            row |= percent(changed < beta).columns(f"below_{beta}")
+        rows.append(row)
+    return pd.DataFrame(rows)
+
+
+def composition_by_seed(samples: pd.DataFrame) -> pd.DataFrame:
+    """The same rows for every recipe and every attacked seed."""
+    tables = {key: composition_table(group) for key, group in samples.groupby(["recipe", "seed"], sort=False)}
+    return pd.concat(tables, names=["recipe", "seed"]).reset_index(["recipe", "seed"]).reset_index(drop=True)
+
+
+def average_precision(labels: np.ndarray, scores: np.ndarray) -> float:
+    if not labels.any():
+        return np.nan
+    precision, recall = precision_recall(labels, scores)
+    return float(np.diff(recall, prepend=0) @ precision)
+
+
+def detection_table(labels: Mapping[str, np.ndarray], scores: pd.DataFrame) -> pd.DataFrame:
+    """Each detector's best F1 in each setting, as in paper B's Table 2, beside what is needed to read it."""
+    rows = []
+    for setting, truth in labels.items():
+        columns = {name: scores[name].to_numpy() for name in DETECTORS}
+        rows.append(
+            {
+                "setting": setting,
+                **{name: best_f1(truth, column) for name, column in columns.items()},
+                "flag_all": best_f1(truth, np.zeros(len(truth))),
+                **percent(truth).columns("prevalence"),
+                "n_positive": int(truth.sum()),
+                "n_images": len(truth),
+                **{f"ap_{name}": average_precision(truth, column) for name, column in columns.items()},
+            }
+        )
+    return pd.DataFrame(rows)
+
+
+def spearman(first: np.ndarray, second: np.ndarray) -> float:
+    """Failed attacks are infinite, so they tie for the last rank."""
+    return float(np.corrcoef(rankdata([first, second], axis=1))[0, 1])

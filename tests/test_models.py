@@ -1,0 +1,94 @@
+import pytest
+import torch
+import torchvision
+from helpers import generator
+from torch import nn
+
+import advlib
+from advlib.inference import call_for_logits
+from advlib.models import ARCHITECTURES
+from advlib.models.folding import folded
+from advlib.models.full_size import load_imagenet_weights
+from advlib.runtime import pick_device, seeded
+
+IMAGES = torch.rand(4, 3, 32, 32, generator=generator(0))
+
+
+@pytest.mark.parametrize("name", [name for name in ARCHITECTURES if name.startswith(("tiny", "small"))])
+def test_features_are_the_input_of_the_head(name):
+    model = advlib.build_model(name, classes=7).eval()
+    torch.testing.assert_close(model.head(advlib.features(model, IMAGES)), model(IMAGES))
+    assert model(IMAGES).shape == (4, 7)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("name", "classes", "millions"),
+    [
+        ("resnet18", 10, 11.2),  # 11.7 with ImageNet's stem and 1,000 classes
+        ("resnet50", 10, 23.5),  # 25.6 likewise
+        ("vgg19", 10, 20.0),  # 143.7 with its three large linear layers
+        ("resnext29", 10, 34.4),  # Xie et al., Table 7
+        ("densenet121", 1000, 8.0),  # torchvision
+        ("densenet190", 10, 25.6),  # Huang et al., Table 2
+        ("wrn28", 10, 36.5),  # Zagoruyko and Komodakis, Table 4
+    ],
+)
+def test_full_size_networks_have_their_published_size_and_train(name, classes, millions):
+    model = advlib.build_model(name, classes=classes)
+    assert round(sum(weight.numel() for weight in model.parameters()) / 1e6, 1) == millions
+    before = [weight.clone() for weight in model.parameters()]
+    advlib.train(model, IMAGES, torch.arange(4), epochs=1, schedule="steps", weight_decay=0)
+    assert not any(torch.equal(old, new) for old, new in zip(before, model.parameters(), strict=True))
+
+
+def test_densenet121_takes_torchvisions_weights(monkeypatch):
+    model, source = advlib.build_model("densenet121"), torchvision.models.densenet121()
+    monkeypatch.setattr("torchvision.models.get_model", lambda name, weights: source)
+    load_imagenet_weights(model.body)
+    assert torch.equal(model.body[0].conv0.weight, source.features.conv0.weight)
+
+
+class Net(nn.Module):
+    def __init__(self, wiring):
+        super().__init__()
+        with seeded(0):
+            self.conv, self.norm, self.wiring = nn.Conv2d(3, 3, 3, padding=1), nn.BatchNorm2d(3), wiring
+            self.norm.running_mean.normal_()
+
+    def forward(self, x):
+        return self.wiring(self, x)
+
+
+class Doubled(torch.autograd.Function):
+    forward = staticmethod(lambda ctx, x: x * 1)
+    backward = staticmethod(lambda ctx, gradient: gradient * 2)
+
+
+@pytest.mark.parametrize(
+    ("wiring", "folds"),
+    [
+        (lambda m, x: m.norm(m.conv(x)).mean((2, 3)), True),
+        (lambda m, x: Doubled.apply(m.norm(m.conv(x))).mean((2, 3)), True),
+        (lambda m, x: (m.norm(y := m.conv(x)) + y).mean((2, 3)), False),
+        (lambda m, x: m.conv(m.norm(m.conv(x))).mean((2, 3)), False),
+        (lambda m, x: m.norm(m.conv(x).relu()).mean((2, 3)), False),
+        (lambda m, x: m.norm(m.conv(x)).mean((2, 3)) * m.conv.weight.sum(), False),
+        (lambda m, x: m.norm(m.conv(x if x.sum() > 0 else -x)).mean((2, 3)), False),
+        (lambda m, x: m.norm(m.conv(x)).view(x.size(0), -1), False),
+    ],
+)
+def test_folding_never_changes_the_function_or_its_gradient(wiring, folds):
+    model, x = Net(wiring).eval(), IMAGES.clone().requires_grad_()
+    twin = folded(model, IMAGES[:2], call_for_logits)
+    assert isinstance(twin.norm, nn.Identity) == folds
+    assert isinstance(model.norm, nn.BatchNorm2d)
+    torch.testing.assert_close(twin(x), model(x))
+    torch.testing.assert_close(*(torch.autograd.grad(each(x).sum(), x)[0] for each in (twin, model)))
+
+
+def test_the_device_is_automatic_and_can_be_set(monkeypatch):
+    monkeypatch.setenv("ADVLIB_DEVICE", "meta")
+    assert (pick_device().type, pick_device("cpu").type) == ("meta", "cpu")
+    with pytest.raises(advlib.InputError, match="'gpu' is not available"):
+        pick_device("gpu")
