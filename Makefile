@@ -16,6 +16,7 @@ test: $(READY)
 	$(BIN)/pytest --nbval --nbval-current-env -m "not slow"
 
 test-slow: $(READY)
+	$(BIN)/pip install --quiet --editable ".[slow-tests]"
 	$(BIN)/pytest tests -m slow
 
 lint: $(READY)

@@ -14,6 +14,7 @@ _MODULES = {
     "attacks.penalty": ["carlini_wagner", "lbfgs"],
     "attacks.saliency": ["jsma"],
     "attacks.task": ["AttackResult"],
+    "auditing.measure": ["audit"],
     "augmentation": ["Augmentation", "augment"],
     "data": ["load_dataset"],
     "derived": ["match_features"],
@@ -22,6 +23,7 @@ _MODULES = {
     "inference": ["features", "logits"],
     "js_delta": ["JSDelta", "js_distance"],
     "models": ["build_model"],
+    "models.loading": ["load_model", "load_weights"],
     "notebook": ["start"],
     "training": ["train"],
 }

@@ -1,14 +1,13 @@
 """Training augmentation: drawn for each image, applied to the whole batch at once."""
 
 import math
+from functools import cache
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 from advlib.settings import Natural, NonNegative, Proportion, Settings
-
-LUMA = (0.299, 0.587, 0.114)
 
 
 class Augmentation(Settings):
@@ -43,10 +42,16 @@ def _move(images: Tensor, augmentation: Augmentation) -> Tensor:
     return F.grid_sample(images, torch.stack([x, y], -1), mode="nearest", align_corners=False)
 
 
+@cache
+def _luma(device: torch.device, dtype: torch.dtype) -> Tensor:
+    """Kept, since copying it to a GPU would wait for the device at every step."""
+    return torch.tensor([0.299, 0.587, 0.114], device=device, dtype=dtype)
+
+
 def _grey(images: Tensor) -> Tensor:
     if images.shape[1] != 3:
         return images.mean(1, keepdim=True)
-    return (images.new_tensor(LUMA) @ images.flatten(2)).view(len(images), 1, *images.shape[2:])
+    return (_luma(images.device, images.dtype) @ images.flatten(2)).view(len(images), 1, *images.shape[2:])
 
 
 def _recolour(images: Tensor, jitter: float) -> Tensor:

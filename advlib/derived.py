@@ -7,7 +7,6 @@ from advlib.attacks.descent import ascend
 from advlib.checks import check_images, check_sizes, check_whole
 from advlib.errors import InputError
 from advlib.inference import Prepared, call_for_features, prepared
-from advlib.runtime import progress
 
 
 def match_features(
@@ -31,9 +30,11 @@ def match_features(
     size = check_sizes(step_size, 1, "step_size")
     with prepared(model, sources, batch_size) as ready:
         result = torch.empty_like(sources, dtype=ready.dtype)
-        for first in progress(range(0, len(sources), ready.batch_size), "matching features"):
-            span = slice(first, first + ready.batch_size)
+
+        def match(span: slice) -> None:
             result[span] = _match(ready, ready.place(sources[span]), targets[span], steps, size)
+
+        ready.in_batches(len(sources), match, "matching features")
     return result
 
 
@@ -41,6 +42,6 @@ def _match(model: Prepared, sources: Tensor, targets: Tensor, steps: int, size: 
     goal = model.apply(call_for_features, targets)
 
     def closeness(x: Tensor) -> Tensor:
-        return -(call_for_features(model.fast, model.place(x)) - goal).square().sum(1)
+        return -(model.step(x, call_for_features) - goal).square().sum(1)
 
     return ascend(closeness, sources, lambda x: x.clamp(0, 1), steps=steps, step_size=size.to(sources), norm="l2")

@@ -67,12 +67,12 @@ class Detector:
         training, held_out = calibration_split(len(images), seed)
         heads = nn.ModuleList()
         for index, (model, labels) in enumerate(zip(self.models, flags.long(), strict=True)):
-            encodings = features(model, images).cpu().float()  # so small a network trains faster on the CPU
+            encodings = features(model, images).float()
             with seeded(mix_seeds(seed, index)):
-                heads.append(_Head(encodings.shape[1]))
+                heads.append(_Head(encodings.shape[1]).to(encodings.device))
             for _ in run_epochs(heads[-1], encodings[training], labels[training], settings, seed):
                 pass
-        self.heads = heads
+        self.heads = heads.cpu()
         self.alpha = _fit_alpha(self.mean_probability(images[held_out]), flags.bool().all(0)[held_out])
         return self
 

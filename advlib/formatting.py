@@ -3,9 +3,16 @@
 import math
 from typing import Any
 
+import jinja2
 import pandas as pd
 
 DATASET_TITLES = {"digits": "digits", "cifar10": "CIFAR-10", "cifar100": "CIFAR-100", "svhn": "SVHN"}
+
+
+def render(template: str, **values: Any) -> str:
+    """Fill one of the package's HTML templates. Text stays text."""
+    pages = jinja2.Environment(loader=jinja2.PackageLoader("advlib"), autoescape=True, trim_blocks=True)
+    return pages.get_template(template).render(**values)
 
 
 def in_255ths(eps: float) -> str:
@@ -30,7 +37,7 @@ def readable(table: pd.DataFrame) -> pd.DataFrame:
         if name.endswith(("_low", "_high")):
             continue
         is_percent = name.startswith("below_") or (column.dtype.kind == "f" and column.abs().max() > 5)
-        decimals = 1 if is_percent or name.endswith(("accuracy", "prevalence")) else 3
+        decimals = 1 if is_percent or name.endswith(("accuracy", "prevalence", "%")) else 3
         if name == "eps":
             columns[name] = [in_255ths(value) for value in column]
         elif f"{name}_low" in table:

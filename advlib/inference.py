@@ -3,17 +3,19 @@
 import copy
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager, nullcontext
+from contextlib import ExitStack, contextmanager
 from functools import cached_property
 from itertools import chain
 
 import torch
 from torch import Tensor, nn
 
+from advlib import acceleration
 from advlib.checks import check_images, check_whole
 from advlib.errors import InputError
+from advlib.models import Classifier
 from advlib.models.folding import folded
-from advlib.runtime import default_batch_size
+from advlib.runtime import default_batch_size, is_out_of_memory, progress
 
 
 def call_for_logits(model: nn.Module, images: Tensor) -> Tensor:
@@ -34,6 +36,8 @@ def call_for_logits(model: nn.Module, images: Tensor) -> Tensor:
 
 def call_for_features(model: nn.Module, images: Tensor) -> Tensor:
     """The penultimate representation: what the last linear layer to run receives."""
+    if isinstance(model, Classifier):  # needs no hooks, which would stop compilation
+        return model.features(images)
     received: list[Tensor] = []
     with ExitStack() as hooks:
         for layer in model.modules():
@@ -67,22 +71,46 @@ class Prepared:
         return images.to(self.device, self.dtype, copy=True)
 
     def __call__(self, images: Tensor) -> Tensor:
-        """Logits of one batch from the fast copy, for the inner loops of attacks."""
-        result = call_for_logits(self.fast, self.place(images))
-        if result.requires_grad:  # negligible terms would turn subnormal on the way back, which is slow on a CPU
-            result.register_hook(lambda gradient: gradient.masked_fill(gradient.abs() < 1e-18, 0))
-        return result.to(images.device)
+        """Logits of one batch from the fast copy."""
+        return _without_subnormals(call_for_logits(self.fast, self.place(images))).to(images.device)
+
+    def step(self, images: Tensor, call: acceleration.Call = call_for_logits, *, exact: bool = False) -> Tensor:
+        """The same on the tuned path, for loops with one backward pass per step. `exact` keeps full precision."""
+        mixed = acceleration.MIXED_PRECISION_ATTACKS and not exact
+        result = acceleration.accelerated(
+            call, self.fast, self.place(images), mixed_precision=mixed, pad_to=self.batch_size
+        )
+        return _without_subnormals(result).to(images.device)
+
+    def in_batches(self, count: int, work: Callable[[slice], None], description: str | None = None) -> None:
+        """Do `work` on consecutive slices. When memory runs out, halve the batch size and try that slice again."""
+        done = 0
+        with progress(None, description, total=count) as bar:
+            while done < count:
+                size = min(self.batch_size, count - done)
+                try:
+                    work(slice(done, done + size))
+                except RuntimeError as error:
+                    if size == 1 or not is_out_of_memory(error):
+                        raise
+                    self.batch_size = size // 2
+                    continue
+                done += size
+                bar.update(size)
 
     @torch.no_grad()
-    def apply(self, call: Callable[[nn.Module, Tensor], Tensor], images: Tensor) -> Tensor:
-        """`call` on the model as given, batch by batch."""
-        return torch.cat([call(self.module, self.place(batch)) for batch in images.split(self.batch_size)])
+    def apply(self, call: acceleration.Call, images: Tensor) -> Tensor:
+        """`call` on the model as given, in full precision, batch by batch."""
+        parts: list[Tensor] = []
+        with without_tf32(self.device):
+            self.in_batches(len(images), lambda span: parts.append(call(self.module, self.place(images[span]))))
+            return (
+                torch.cat(parts) if parts else call(self.module, self.place(images.new_zeros(1, *images.shape[1:])))[:0]
+            )
 
     def checked_logits(self, images: Tensor) -> Tensor:
         try:
             result = self.apply(call_for_logits, images)
-        except torch.OutOfMemoryError:
-            raise
         except RuntimeError as error:
             cause = str(error).partition("\n")[0]
             shape = tuple(images.shape)
@@ -95,6 +123,13 @@ class Prepared:
             if _are_probabilities(extremes) and (torch.cat([result, extremes]) != result[0]).any():
                 raise InputError("The model returns probabilities; remove its final softmax so that it returns logits.")
         return result
+
+
+def _without_subnormals(output: Tensor) -> Tensor:
+    """Negligible terms of a loss would turn subnormal on the way back, which is many times slower on a CPU."""
+    if output.requires_grad:
+        output.register_hook(lambda gradient: gradient.masked_fill(gradient.abs() < 1e-18, 0))
+    return output
 
 
 def _are_probabilities(rows: Tensor) -> bool:
@@ -114,8 +149,11 @@ def in_mode(model: nn.Module, *, training: bool) -> Iterator[None]:
 
 
 @contextmanager
-def _without_tf32() -> Iterator[None]:
+def without_tf32(device: torch.device) -> Iterator[None]:
     """cuDNN rounds float32 convolutions to 10 bits by default, which would make a verdict depend on its batch."""
+    if device.type != "cuda":
+        yield
+        return
     convolutions = torch.backends.cudnn.conv  # type: ignore[attr-defined]
     before, convolutions.fp32_precision = convolutions.fp32_precision, "ieee"
     try:
@@ -126,15 +164,14 @@ def _without_tf32() -> Iterator[None]:
 
 @contextmanager
 def prepared(model: nn.Module, images: Tensor, batch_size: int | None = None) -> Iterator[Prepared]:
-    """Inside the block gradients work and precision is full, whatever mode the caller is in."""
+    """Inside the block gradients work and autocast is off, whatever mode the caller is in."""
     if not isinstance(model, nn.Module):
         raise InputError(f"The model is a {type(model).__name__}; pass a torch.nn.Module from images to logits.")
     if batch_size is not None:
         check_whole(1, batch_size=batch_size)
     with torch.inference_mode(False), torch.enable_grad(), in_mode(model, training=False):
         ready = Prepared(model, images, batch_size)
-        kind = ready.device.type
-        with torch.autocast(kind, enabled=False), _without_tf32() if kind == "cuda" else nullcontext():
+        with torch.autocast(ready.device.type, enabled=False):
             yield ready
 
 

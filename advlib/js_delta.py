@@ -1,12 +1,14 @@
 """Paper A's metric: how far an adversarial sample moves an ensemble, relative to a real change of class."""
 
 from collections.abc import Sequence
+from functools import cached_property
 
 import torch
 from torch import Tensor, nn
 
 from advlib.checks import as_tensor, check_images, check_labels, check_whole
 from advlib.errors import InputError
+from advlib.image_files import ImageFiles
 from advlib.inference import check_members, ensemble_probabilities
 
 
@@ -47,7 +49,7 @@ class JSDelta:
     def __init__(
         self,
         members: Sequence[nn.Module],
-        clean_images: Tensor,
+        clean_images: Tensor | ImageFiles,
         clean_labels: Tensor,
         *,
         per_class: int = 200,
@@ -56,21 +58,35 @@ class JSDelta:
     ) -> None:
         self.members, self.batch_size = check_members(members, "members"), batch_size
         check_whole(1, per_class=per_class)
-        clean_images = check_images(clean_images, "clean_images")
+        if not isinstance(clean_images, ImageFiles):
+            clean_images = check_images(clean_images, "clean_images")
         if not len(clean_images):
             raise InputError("clean_images is empty; pass held-out images of every class.")
-        classes = self.probabilities(clean_images[:1]).shape[1]
-        labels = check_labels(clean_labels, len(clean_images), classes, "clean_labels").cpu()
+        self.classes = self.probabilities(clean_images[:1]).shape[1]
+        labels = check_labels(clean_labels, len(clean_images), self.classes, "clean_labels").cpu()
 
         order = torch.randperm(len(labels), generator=torch.Generator().manual_seed(seed))
         chosen = {label: order[labels[order] == label][:per_class] for label in labels.unique().tolist()}
-        outputs = self.probabilities(clean_images[torch.cat(list(chosen.values()))])
-        groups = list(zip(chosen, outputs.split([len(rows) for rows in chosen.values()]), strict=True))
-        self.rho = torch.full((classes, classes), torch.nan, dtype=torch.float64)
-        for index, (a, first) in enumerate(groups):
-            for b, second in groups[index:]:
-                pairs = len(first) * (len(second) - (a == b))  # an image does not pair with itself
-                self.rho[a, b] = self.rho[b, a] = _js_distance(first[:, None], second).sum() / pairs
+        self._outputs = {label: self.probabilities(clean_images[rows]) for label, rows in chosen.items()}
+        self._rho: dict[tuple[int, int], float] = {}  # measured on demand: 1,000 classes make half a million pairs
+
+    def _mean_distance(self, a: int, b: int) -> float:
+        if a not in self._outputs or b not in self._outputs:
+            return torch.nan
+        if (pair := (min(a, b), max(a, b))) not in self._rho:
+            first, second = self._outputs[pair[0]], self._outputs[pair[1]]
+            total = torch.stack([_js_distance(part[:, None], second).sum() for part in first.split(50)]).sum()
+            self._rho[pair] = (total / (len(first) * (len(second) - (a == b)))).item()  # no image pairs with itself
+        return self._rho[pair]
+
+    def scale(self, sources: Tensor, results: Tensor) -> Tensor:
+        """ρ for each pair of classes."""
+        pairs = zip(sources.tolist(), results.tolist(), strict=True)
+        return torch.tensor([self._mean_distance(a, b) for a, b in pairs], dtype=torch.float64)
+
+    @cached_property
+    def rho(self) -> Tensor:
+        return self.scale(*torch.cartesian_prod(*[torch.arange(self.classes)] * 2).T).view(self.classes, -1)
 
     def probabilities(self, images: Tensor) -> Tensor:
         """The ensemble's output: the mean of its members' softmax."""
@@ -82,9 +98,9 @@ class JSDelta:
         if before.shape != after.shape:
             shapes = f"{tuple(before.shape)} and {tuple(after.shape)}"
             raise InputError(f"source_images and adv_images have shapes {shapes}; pass one sample for each source.")
-        sources = check_labels(source_labels, len(before), len(self.rho), "source_labels").cpu()
-        results = check_labels(adv_labels, len(before), len(self.rho), "adv_labels").cpu()
-        rho = self.rho[sources, results]
+        sources = check_labels(source_labels, len(before), self.classes, "source_labels").cpu()
+        results = check_labels(adv_labels, len(before), self.classes, "adv_labels").cpu()
+        rho = self.scale(sources, results)
         if not len(rho):
             return rho
         if not (usable := rho > 0).all():
@@ -92,7 +108,7 @@ class JSDelta:
         return _js_distance(self.probabilities(before), self.probabilities(after)) / rho
 
     def _why_no_scale(self, a: int, b: int) -> str:
-        if self.rho[a, b] == 0:
+        if self._mean_distance(a, b) == 0:
             return f"The ensemble answers the same for all clean images of classes {a} and {b}; use trained members."
-        lacking = a if self.rho[a].isnan().all() else b
+        lacking = b if a in self._outputs else a
         return f"clean_images has too few images of class {lacking} to measure ρ; add images of that class."

@@ -5,7 +5,6 @@ Tables, figures and verdicts travel in the metadata of the notebook's own output
 
 import ast
 import base64
-import io
 from collections.abc import Sequence
 from html import escape
 from typing import Any
@@ -19,7 +18,7 @@ from advlib.claims import Claim
 from advlib.errors import InputError, unknown
 from advlib.formatting import DATASET_TITLES, readable, with_interval
 from advlib.needs import NOTEBOOKS, paper_of
-from advlib.plots import use_style
+from advlib.plots import to_png, use_style
 from advlib.profile_files import load_profiles
 from advlib.profiles import Profile
 from advlib.published import paper_name, published_table
@@ -104,12 +103,9 @@ class Run:
 
     def figure(self, name: str, caption: str) -> None:
         """Show the current figure, at the profile's resolution."""
-        figure, png = plt.gcf(), io.BytesIO()
         name, title = self._titled("figure", name, caption)
-        figure.savefig(png, format="png", dpi=self.profile.dpi, bbox_inches="tight", metadata={"Software": None})
-        plt.close(figure)
-        data = {"image/png": base64.b64encode(png.getvalue()).decode(), "text/plain": title}
-        width = round(figure.get_figwidth() * 80)
+        width = round(plt.gcf().get_figwidth() * 80)
+        data = {"image/png": base64.b64encode(to_png(self.profile.dpi)).decode(), "text/plain": title}
         self._report(data, {"image/png": {"width": width}}, figure=name, title=title, width=width)
         display({"text/html": f"<i>{escape(title)} ({self.dataset_title})</i>"}, raw=True)
 

@@ -1,6 +1,8 @@
 """One style for all figures, and the figures that several notebooks draw."""
 
-from collections.abc import Mapping, Sequence
+import io
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 
 import matplotlib.pyplot as plt
 import numpy as np
@@ -28,7 +30,22 @@ RECIPES = {  # each recipe's title, colour, and table in paper A
 
 def use_style() -> None:
     rc = {"axes.spines.top": False, "axes.spines.right": False, "grid.color": "0.92", "legend.frameon": False}
-    sns.set_theme("notebook", "whitegrid", "colorblind", "DejaVu Sans", 0.9, rc=rc)
+    sns.set_theme("notebook", "whitegrid", "colorblind", "DejaVu Sans", 0.9, color_codes=False, rc=rc)
+
+
+@contextmanager
+def styled() -> Iterator[None]:
+    """The style for one figure, leaving the caller's own as it was."""
+    with plt.rc_context():
+        use_style()
+        yield
+
+
+def to_png(dpi: int) -> bytes:
+    """Render the current figure, and close it."""
+    plt.savefig(png := io.BytesIO(), format="png", dpi=dpi, bbox_inches="tight", metadata={"Software": None})
+    plt.close()
+    return png.getvalue()
 
 
 def subplots(columns: int = 1, width: float = 4.6, height: float = 3.3, **options: object) -> np.ndarray:
@@ -60,11 +77,13 @@ def gallery(
         axes[0].set_ylabel(name, rotation=0, ha="right", va="center")
 
 
-def js_histogram(axis: Axes, values: pd.Series, colour: object = BLUE, top: float = 1.5) -> None:
-    """The first bar holds the bugs. The last also holds everything beyond `top`."""
+def js_histogram(
+    axis: Axes, values: pd.Series, colour: object = BLUE, top: float = 1.5, bug_below: float = 0.1
+) -> None:
+    """The bugs are shaded. The last bar also holds everything beyond `top`."""
     values = values.dropna().clip(upper=top - 1e-9)
     sns.histplot(x=values.to_numpy(), bins=round(top * 10), binrange=(0, top), stat="percent", color=colour, ax=axis)
-    axis.axvspan(0, 0.1, color=RED, alpha=0.12, linewidth=0)
+    axis.axvspan(0, bug_below, color=RED, alpha=0.12, linewidth=0)
     axis.set(xlim=(0, top), xlabel=JS_DELTA, ylabel="% of changed samples")
 
 

@@ -7,12 +7,10 @@ from typing import Any
 
 import yaml
 
+from advlib import project
 from advlib.data import DATASETS
 from advlib.errors import InputError, unknown
 from advlib.profiles import Profile
-
-_PACKAGE = Path(__file__).parent
-HOME = _PACKAGE / "bundled" if (_PACKAGE / "bundled").is_dir() else _PACKAGE.parent  # a wheel, or a checkout
 
 Layer = dict[str, Any]
 
@@ -40,14 +38,14 @@ def _parse_yaml(text: str | bytes, origin: object) -> Any:
 
 
 def find_profile(name: str, folder: Path = Path()) -> Path:
-    bundled = {path.stem: path for path in sorted((HOME / "papermill_runs").glob("*.yaml"))}
-    if name in bundled:
-        return bundled[name]
+    named = project.files(project.PROFILE_FILES)
+    if name in named:
+        return named[name].resolve()
     if (path := folder / Path(name).expanduser()).is_file():
         return path.resolve()
     if path.suffix or path.parent != folder:
-        raise InputError(f"There is no profile file {path}; check the path, or choose from {', '.join(bundled)}.")
-    raise unknown("profile", name, bundled)
+        raise InputError(f"There is no profile file {path}; check the path, or choose from {', '.join(named)}.")
+    raise unknown("profile", name, named)
 
 
 def _read_files(path: Path, children: tuple[Path, ...] = ()) -> list[Layer]:

@@ -38,7 +38,7 @@ Dataset = Annotated[
     str, BeforeValidator(lambda name: str(name).lower().replace("-", "")), _one_of("data set", DATASETS)
 ]
 Architecture = Annotated[str, _one_of("architecture", list(ARCHITECTURES))]
-Budgets = Annotated[tuple[Budget, ...], Field(min_length=1), LIST, ASCENDING]
+Budgets = Annotated[tuple[Budget, ...], Field(min_length=1, max_length=20), LIST, ASCENDING]
 Limit = Annotated[Count, Field(ge=10)] | None  # a number of images; null is all of them
 
 

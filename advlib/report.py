@@ -11,7 +11,6 @@ from importlib.metadata import version
 from pathlib import Path
 from typing import Any, NamedTuple
 
-import jinja2
 import nbformat
 import pandas as pd
 import torch
@@ -19,9 +18,10 @@ import yaml
 from nbconvert import HTMLExporter
 
 from advlib.data import DATASETS
+from advlib.formatting import render
 from advlib.needs import NOTEBOOKS
-from advlib.profile_files import HOME
 from advlib.profiles import Profile
+from advlib.project import HOME
 
 HEADLINES = ("A2", "A10", "B2", "B3")
 
@@ -108,8 +108,7 @@ def write_report(out: Path) -> str:
     )
     verdicts.to_csv(out / "claims.csv", index=False, encoding="utf-8-sig")  # so that spreadsheets read the Greek
 
-    pages = jinja2.Environment(loader=jinja2.PackageLoader("advlib"), autoescape=True, trim_blocks=True)
-    index = pages.get_template("index.html").render(notebooks=notebooks, claims=verdicts.to_dict("records"))
+    index = render("index.html", notebooks=notebooks, claims=verdicts.to_dict("records"))
     (out / "index.html").write_text(index, encoding="utf-8")
 
     lines = [f"{row.id}  {row.dataset}  {row.verdict:9}  {row.claim}" for row in verdicts.itertuples()]

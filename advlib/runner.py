@@ -2,87 +2,138 @@
 
 import logging
 import time
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
+from contextlib import AbstractContextManager
+from dataclasses import dataclass
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import papermill
 from traitlets.config import Config
 
+from advlib import project
+from advlib.cache import in_bytes
 from advlib.errors import InputError, unknown
+from advlib.estimates import estimate
 from advlib.needs import NOTEBOOKS, paper_of
-from advlib.profile_files import HOME, load_profiles
+from advlib.profile_files import load_profiles
 from advlib.profiles import Profile
 from advlib.report import finish_notebook, provenance, write_report
 from advlib.runtime import progress
 from advlib.store import Job, Store, in_order
 
+QUIET_SECONDS = 60  # between lines of progress in a log file
+
 
 class Step(NamedTuple):
     """One notebook on one data set."""
 
-    notebook: str
+    source: Path
     profile: Profile
     path: Path  # of the executed notebook, within the output folder
 
-    def jobs(self) -> list[Job]:
-        return in_order(NOTEBOOKS[self.notebook](self.profile).values())
 
-
-def find_notebook(typed: str) -> str:
-    """By its name, its file name or its number."""
-    stem = Path(typed).stem
+def find_notebook(typed: str) -> Path:
+    """By its number, its name, or the path of a copy."""
+    path = Path(typed).expanduser()
     for name in NOTEBOOKS:
-        if stem == name or name.startswith(f"{stem.zfill(2)}_"):
-            return name
+        if path.stem == name or name.startswith(f"{typed.zfill(2)}_"):
+            if path.parent != Path() and not path.is_file():
+                raise InputError(f"There is no notebook at {path}; check the path, or give just its number.")
+            return path if path.is_file() else project.files(project.NOTEBOOK_FILES)[name]
     raise unknown("notebook", typed, NOTEBOOKS)
 
 
-def plan(notebooks: Sequence[str], profile: str, changes: Sequence[str]) -> list[Step]:
-    """Every setting is validated here, before any work."""
-    names = sorted({find_notebook(typed) for typed in notebooks} or NOTEBOOKS)
-    profiles = {paper: load_profiles(profile, changes, paper) for paper in "ab"}
-    several = len({each.dataset for group in profiles.values() for each in group}) > 1
-    return [
-        Step(name, each, Path(each.dataset if several else "", f"{name}.ipynb"))
-        for name in names
-        for each in profiles[paper_of(name)]
-    ]
+@dataclass
+class Plan:
+    profile: str
+    changes: Sequence[str]
+    steps: list[Step]
+    store: Store
+
+    @classmethod
+    def of(cls, notebooks: Sequence[str], profile: str, changes: Sequence[str]) -> "Plan":
+        """Every setting is validated here, before any work."""
+        sources = sorted({find_notebook(typed) for typed in notebooks or NOTEBOOKS}, key=lambda path: path.name)
+        profiles = {paper: load_profiles(profile, changes, paper) for paper in "ab"}
+        several = len({each.dataset for group in profiles.values() for each in group}) > 1
+        steps = [
+            Step(source, each, Path(each.dataset if several else "", source.name))
+            for source in sources
+            for each in profiles[paper_of(source.stem)]
+        ]
+        return cls(profile, changes, steps, Store(device=steps[0].profile.device))
+
+    def jobs(self) -> list[Job]:
+        return in_order(job for step in self.steps for job in NOTEBOOKS[step.source.stem](step.profile).values())
+
+    def _outlook(self, todo: Sequence[Job]) -> str:
+        costs = [estimate(job, self.store.device) for job in todo]
+        seconds, size = sum(cost.seconds for cost in costs), sum(cost.bytes for cost in costs)
+        device = self.store.device
+        return f"{len(todo)} of {len(self.jobs())} jobs to do: about {_duration(seconds)} on {device}, and {in_bytes(size)} of disk."
+
+    def dry_run(self) -> None:
+        todo = self.store.missing(jobs := self.jobs())
+        for job in jobs:
+            cost = estimate(job, self.store.device) if job in todo else None
+            print(f"{job.key:40}", f"{_duration(cost.seconds):>10} {in_bytes(cost.bytes):>8}" if cost else "    cached")
+        print(self._outlook(todo))
+
+    def run(self, out: Path, cluster: AbstractContextManager[Any] | None = None) -> None:
+        for job in (jobs := self.jobs()):
+            job.files()  # missing data stops the run now, not hours in
+        for step in self.steps:
+            if (out / step.path).resolve() == step.source.resolve():
+                raise InputError(f"--out {out} would overwrite the notebook {step.source}; choose another folder.")
+            (out / step.path).parent.mkdir(parents=True, exist_ok=True)
+        if todo := self.store.missing(jobs):
+            print(self._outlook(todo), flush=True)
+            if cluster:
+                from advlib.cluster import compute
+
+                with cluster as client:
+                    self._follow(todo, compute(client, todo, self.store, self.steps[0].profile.device))
+            else:
+                self._follow(todo, (job for job in todo if self.store.ensure(job)))
+        for number, step in enumerate(self.steps, 1):
+            started = time.perf_counter()
+            self._execute(step, out / step.path)
+            print(f"[{number}/{len(self.steps)}] {step.path} ({time.perf_counter() - started:.0f} s)", flush=True)
+        print(f"\n{write_report(out)}")
+
+    def _follow(self, todo: Sequence[Job], finished: Iterable[Job]) -> None:
+        """A bar in a terminal and a line a minute elsewhere, with the jobs weighed by their estimates."""
+        weights = {job: estimate(job, self.store.device).seconds for job in todo}
+        total, done, started = sum(weights.values()), 0.0, time.monotonic()
+        spoke = started
+        with progress(
+            None, "jobs", total=total, bar_format="{l_bar}{bar}| {elapsed}, {remaining} left{postfix}"
+        ) as bar:
+            for count, job in enumerate(finished, 1):
+                done, now = done + weights[job], time.monotonic()
+                bar.set_postfix_str(f"{count} of {len(todo)}", refresh=False)
+                bar.update(min(weights[job], total - bar.n))
+                if bar.disable and now - spoke > QUIET_SECONDS:
+                    spoke, left = now, (now - started) * (total - done) / done
+                    print(f"{count} of {len(todo)} jobs done; about {_duration(left)} left.", flush=True)
+
+    def _execute(self, step: Step, path: Path) -> None:
+        logging.getLogger("papermill").setLevel(logging.ERROR)
+        parameters = {"profile": self.profile, "dataset": step.profile.dataset, "settings": list(self.changes)}
+        encrypted = Config(KernelManager=Config(transport_encryption="auto"))
+        try:
+            papermill.execute_notebook(
+                step.source, path, parameters, progress_bar=False, request_save_on_cell_execute=False, config=encrypted
+            )
+        except papermill.PapermillExecutionError as error:
+            cause = f"{error.ename}: {error.evalue}".partition("\n")[0].rstrip(".")
+            raise InputError(f"{path.stem} failed in cell [{error.exec_count}] ({cause}); see {path}.") from None
+        finish_notebook(path, step.profile, provenance(self.profile, self.changes, self.store.device))
 
 
-def dry_run(steps: Sequence[Step]) -> None:
-    store = Store(device=steps[0].profile.device)
-    jobs = in_order(job for step in steps for job in step.jobs())
-    for job in jobs:
-        print(f"{'cached' if store.path(job).exists() else 'to do':6}  {job.key}")
-    print(f"{sum(not store.path(job).exists() for job in jobs)} of {len(jobs)} jobs to do, on {store.device}.")
-
-
-def run(steps: Sequence[Step], profile: str, changes: Sequence[str], out: Path) -> None:
-    store = Store(device=steps[0].profile.device)
-    for job in {job for step in steps for job in step.jobs()}:
-        job.files()  # missing data stops the run now, not hours in
-    for step in steps:
-        (out / step.path).parent.mkdir(parents=True, exist_ok=True)
-    for number, step in enumerate(steps, 1):
-        started, name = time.perf_counter(), str(step.path.with_suffix(""))
-        for job in progress(step.jobs(), name):
-            store.ensure(job)
-        _execute(step, profile, changes, out / step.path)
-        finish_notebook(out / step.path, step.profile, provenance(profile, changes, store.device))
-        print(f"[{number}/{len(steps)}] {name} ({time.perf_counter() - started:.0f} s)", flush=True)
-    print(f"\n{write_report(out)}")
-
-
-def _execute(step: Step, profile: str, changes: Sequence[str], path: Path) -> None:
-    logging.getLogger("papermill").setLevel(logging.ERROR)
-    source = HOME / "notebooks" / f"{step.notebook}.ipynb"
-    parameters = {"profile": profile, "dataset": step.profile.dataset, "settings": list(changes)}
-    encrypted = Config(KernelManager=Config(transport_encryption="auto"))
-    try:
-        papermill.execute_notebook(
-            source, path, parameters, progress_bar=False, request_save_on_cell_execute=False, config=encrypted
-        )
-    except papermill.PapermillExecutionError as error:
-        cause = f"{error.ename}: {error.evalue}".partition("\n")[0].rstrip(".")
-        raise InputError(f"{step.notebook} failed in cell [{error.exec_count}] ({cause}); see {path}.") from None
+def _duration(seconds: float) -> str:
+    for unit, size in (("days", 86_400), ("h", 3600), ("min", 60)):
+        if seconds >= 2 * size:
+            return f"{seconds / size:.0f} {unit}"
+    return f"{seconds:.0f} s"

@@ -30,8 +30,13 @@ def pick_device(name: str | torch.device | None = None) -> torch.device:
 
 def default_batch_size(images: torch.Tensor, device: torch.device) -> int:
     """A CPU is fastest on batches that fit its cache; an accelerator needs larger ones."""
-    values = 2**19 if device.type == "cpu" else 2**21
+    values = 2**19 if device.type == "cpu" else 2**22
     return min(max(values // images.shape[1:].numel(), 8), 1024)
+
+
+def is_out_of_memory(error: RuntimeError) -> bool:
+    """CUDA has a class for it; MPS and the CPU only say so."""
+    return isinstance(error, torch.OutOfMemoryError) or "out of memory" in str(error) or "allocate memory" in str(error)
 
 
 def mix_seeds(*parts: int) -> int:
@@ -51,6 +56,6 @@ def seeded(seed: int, device: torch.device | None = None) -> Iterator[None]:
         yield
 
 
-def progress(items: Iterable[Any], description: str) -> Any:
+def progress(items: Iterable[Any] | None, description: str | None, **options: Any) -> Any:
     """A bar that appears only in a terminal or a notebook, and only once the work has taken a second."""
-    return tqdm(items, desc=description, leave=False, delay=1, disable=None)
+    return tqdm(items, desc=description, leave=False, delay=1, disable=None if description else True, **options)

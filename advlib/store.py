@@ -2,7 +2,6 @@
 
 import hashlib
 import json
-import os
 import shutil
 import time
 import warnings
@@ -15,17 +14,15 @@ from pathlib import Path
 from typing import Any, ClassVar, NamedTuple
 
 import torch
-from filelock import FileLock
-from platformdirs import user_cache_path
 from pydantic import BaseModel
 from safetensors import SafetensorError, safe_open
 from safetensors.torch import save_file
 from torch import Tensor
 
+from advlib.cache import lock_for, store_folder
 from advlib.errors import InputError
 from advlib.runtime import pick_device, progress
 
-FORMAT = 1
 CHECKPOINT_SECONDS = 20
 CHUNK = 1000  # images between the checkpoints of an attack or a derived set
 
@@ -142,11 +139,10 @@ def read_entry(path: Path, inputs: dict[str, str]) -> Entry | None:
 
 class Store:
     def __init__(self, root: str | Path | None = None, device: str | torch.device | None = None) -> None:
-        root = root or os.environ.get("ADVLIB_CACHE") or user_cache_path("advlib") / "store"
-        self.folder = Path(root).expanduser().absolute() / f"v{FORMAT}"
+        self.folder = store_folder(root)
         self.device = pick_device(device)
         self._inputs: dict[str, dict[str, str]] = {}
-        self._digests: dict[str, str] = {}
+        self.digests: dict[str, str] = {}  # of the entries that are known to be whole and current
 
     def path(self, job: Job) -> Path:
         return self.folder / f"{job.key}.safetensors"
@@ -157,28 +153,35 @@ class Store:
 
     def ensure(self, job: Job) -> str:
         """Make sure that the result is stored, and return the digest of its content."""
-        if job.key not in self._digests:
+        if job.key not in self.digests:
             self._entry(job)
-        return self._digests[job.key]
+        return self.digests[job.key]
 
-    def _entry(self, job: Job) -> Entry:
+    def missing(self, jobs: Iterable[Job]) -> list[Job]:
+        """The jobs, given in order, that have no whole and current entry or rest on one that has none."""
+        todo = []
+        for job in jobs:
+            ready = self.path(job).exists() and all(each.key in self.digests for each in job.inputs())
+            if ready and (entry := read_entry(self.path(job), self._input_digests(job))):
+                self.digests[job.key] = entry.record["digest"]
+            else:
+                todo.append(job)
+        return todo
+
+    def _input_digests(self, job: Job) -> dict[str, str]:
         if job.key not in self._inputs:
             files = {file.name: _file_digest(file) for file in job.files()}
             self._inputs[job.key] = files | {each.key: self.ensure(each) for each in job.inputs()}
-        path, inputs = self.path(job), self._inputs[job.key]
+        return self._inputs[job.key]
+
+    def _entry(self, job: Job) -> Entry:
+        path, inputs = self.path(job), self._input_digests(job)
         while not (entry := read_entry(path, inputs)):
-            with self._lock(job):
+            with lock_for(self.folder, job.key):
                 if not read_entry(path, inputs):  # another process may have made it while this one waited
                     self._compute(job, inputs)
-        self._digests[job.key] = entry.record["digest"]
+        self.digests[job.key] = entry.record["digest"]
         return entry
-
-    def _lock(self, job: Job) -> FileLock:
-        try:
-            (self.folder / "locks").mkdir(parents=True, exist_ok=True)
-        except OSError as error:
-            raise InputError(f"Cannot use {self.folder} as the store ({error.strerror}); set ADVLIB_CACHE.") from error
-        return FileLock(self.folder / "locks" / job.key)
 
     def _compute(self, job: Job, inputs: dict[str, str]) -> None:
         started, work = time.perf_counter(), Work(self, self.path(job).with_suffix(".partial"), inputs)

@@ -2,13 +2,16 @@
 
 import math
 from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import partial
 from typing import Any, Literal
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from advlib.attacks.descent import ascend, projection
+from advlib.acceleration import accelerated
+from advlib.attacks.descent import TensorMap, ascend, projection
 from advlib.attacks.losses import log_odds_against
 from advlib.augmentation import Augmentation, augment
 from advlib.checks import check_images, check_labels, check_whole
@@ -40,6 +43,7 @@ class Recipe(Settings):
     augmentation: Augmentation = Augmentation()
     sam_radius: NonNegative = 0  # SAM's ρ; 0 is plain SGD
     adversary: Adversary | None = None
+    mixed_precision: bool = True  # on a GPU; a CPU trains in float32
 
     def rate(self, epoch: float) -> float:
         if self.schedule == "steps":
@@ -86,6 +90,7 @@ def run_epochs(
     for name, tensor in (resume or {}).items():
         state[name].copy_(tensor)
 
+    forward = partial(accelerated, call_for_logits, model, mixed_precision=recipe.mixed_precision)
     batches = math.ceil(len(inputs) / recipe.batch_size)
     for epoch in progress(range(int(state["epochs"]), recipe.epochs), "training"):
         with seeded(mix_seeds(seed, epoch), inputs.device), in_mode(model, training=True), torch.enable_grad():
@@ -94,8 +99,14 @@ def run_epochs(
                 optimiser.param_groups[0]["lr"] = recipe.rate(epoch + (index + 0.5) / batches)
                 batch = augment(inputs[rows], recipe.augmentation)
                 if recipe.adversary:
-                    batch = _attacked(model, batch, labels[rows], recipe.adversary)
-                _set_gradients(model, weights, batch, labels[rows], recipe.sam_radius)
+                    with in_mode(model, training=False):
+                        batch = _attacked(forward, batch, labels[rows], recipe.adversary)
+                optimiser.zero_grad()
+                F.cross_entropy(forward(batch), labels[rows]).backward()
+                if recipe.sam_radius:
+                    with _climbed(model, recipe.sam_radius):
+                        optimiser.zero_grad()
+                        F.cross_entropy(forward(batch), labels[rows]).backward()
                 optimiser.step()
         optimiser.zero_grad()
         if not all(tensor.isfinite().all() for tensor in state.values()):
@@ -104,38 +115,30 @@ def run_epochs(
         yield state
 
 
-def _attacked(model: nn.Module, images: Tensor, labels: Tensor, adversary: Adversary) -> Tensor:
+def _attacked(forward: TensorMap, images: Tensor, labels: Tensor, adversary: Adversary) -> Tensor:
     eps = images.new_full((len(images),), adversary.eps)
-    with in_mode(model, training=False):
-        return ascend(
-            lambda x: log_odds_against(call_for_logits(model, x), labels),
-            images + torch.empty_like(images).uniform_(-adversary.eps, adversary.eps),
-            projection(images, eps, "linf"),
-            steps=adversary.steps,
-            step_size=eps * adversary.relative_step,
-            norm="linf",
-        )
+    return ascend(
+        lambda x: log_odds_against(forward(x), labels),
+        images + torch.empty_like(images).uniform_(-adversary.eps, adversary.eps),
+        projection(images, eps, "linf"),
+        steps=adversary.steps,
+        step_size=eps * adversary.relative_step,
+        norm="linf",
+    )
 
 
-def _set_gradients(model: nn.Module, weights: list[nn.Parameter], batch: Tensor, labels: Tensor, radius: float) -> None:
-    """With a radius this is SAM: the gradient at the worst nearby weights (paper A, Eq 5)."""
+@contextmanager
+def _climbed(model: nn.Module, radius: float) -> Iterator[None]:
+    """SAM (paper A, Eq 5): inside the block the weights are `radius` further up their gradient.
 
-    def backward() -> None:
-        for weight in weights:
-            weight.grad = None
-        F.cross_entropy(call_for_logits(model, batch), labels).backward()
-
-    backward()
-    if not radius:
-        return
-    # Buffers are put back too, so BatchNorm's statistics come from the first pass alone.
-    saved = [(tensor, tensor.detach().clone()) for tensor in (*weights, *model.buffers())]
+    Buffers are put back with them, so BatchNorm's statistics come from the first pass alone.
+    """
+    weights: list[Tensor] = [weight for weight in model.parameters() if weight.grad is not None]
+    slopes = [weight.grad for weight in weights if weight.grad is not None]
+    tensors = [*weights, *model.buffers()]
     with torch.no_grad():
-        slopes = [(weight, weight.grad) for weight in weights if weight.grad is not None]
-        scale = radius / (nn.utils.get_total_norm([slope for _, slope in slopes]) + 1e-12)
-        for weight, slope in slopes:
-            weight.addcmul_(slope, scale)
-    backward()
+        saved = [tensor.clone() for tensor in tensors]
+        torch._foreach_add_(weights, torch._foreach_mul(slopes, radius / (nn.utils.get_total_norm(slopes) + 1e-12)))
+    yield
     with torch.no_grad():
-        for tensor, before in saved:
-            tensor.copy_(before)
+        torch._foreach_copy_(tensors, saved)

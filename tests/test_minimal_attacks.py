@@ -13,9 +13,8 @@ NORMS = ["linf", "l2"]
 
 
 def assert_within_one_percent(result, exact):
-    ratio = result.distance / exact
-    assert ratio.min() >= 1
-    assert ratio.max() <= 1.01
+    assert (result.distance >= exact).all()
+    assert (result.distance <= 1.01 * exact + 1e-6).all()  # a sample also clears the boundary by float32's rounding
 
 
 @pytest.mark.parametrize("norm", NORMS)

@@ -6,7 +6,8 @@ from advlib.attackability import KINDS
 from advlib.jobs.common import Fit, Images
 from advlib.jobs.paper_a import Composition
 from advlib.needs import NOTEBOOKS, PlanB, paper_of
-from advlib.profile_files import HOME, load_profiles
+from advlib.profile_files import load_profiles
+from advlib.project import HOME
 from advlib.store import Store, in_order
 
 PROFILES = [path.stem for path in (HOME / "papermill_runs").glob("*.yaml")]

@@ -13,7 +13,7 @@ import scipy.io
 from helpers import TINY, random_pixels, write_parquet
 
 from advlib.cli import main
-from advlib.profile_files import HOME
+from advlib.project import HOME
 
 NOTEBOOKS = sorted((HOME / "notebooks").glob("*.ipynb"))
 
@@ -68,7 +68,6 @@ def test_a_failing_cell_is_named_and_the_partial_notebook_kept(tmp_path, monkeyp
     notebook.cells[2:] = [nbformat.v4.new_code_cell("1 / 0")]
     (tmp_path / "notebooks").mkdir()
     nbformat.write(notebook, tmp_path / "notebooks" / NOTEBOOKS[0].name)
-    monkeypatch.setattr("advlib.runner.HOME", tmp_path)
     assert run("0", "--out", "out") == 1
     assert "00_start_here failed in cell [3] (ZeroDivisionError" in capsys.readouterr().err
     assert "ZeroDivisionError" in (tmp_path / "out/00_start_here.ipynb").read_text()

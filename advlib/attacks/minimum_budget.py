@@ -6,9 +6,9 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from advlib.attacks.descent import check_norm, per_image, steepest, unit_noise
+from advlib.attacks.descent import check_norm, steepest, unit_noise
 from advlib.attacks.fixed_budget import TRAVEL, within_budget
-from advlib.attacks.minimum_norm import shrink_norm
+from advlib.attacks.newton import follow_boundary
 from advlib.attacks.search import Probe, Search, run_search
 from advlib.attacks.task import AttackResult
 from advlib.checks import check_images, check_sizes, check_whole
@@ -33,14 +33,14 @@ def min_perturbation(
     """The smallest perturbation that `method` finds, up to `max_eps` (by default, any valid image).
 
     "fgsm" follows one gradient to its first crossing. "pgd" and "bim" search for the smallest budget at which
-    `steps` steps (8 by default) succeed. "auto" is the strongest: FMN, with 100 steps by default.
+    `steps` steps (8 by default) succeed. "auto" is the strongest and, after "fgsm", the fastest: see `newton`.
     """
     images = check_images(images)
     check_norm(norm)
     if method not in METHODS:
         raise unknown("method", method, METHODS)
-    steps = (100 if method == "auto" else 8) if steps is None else steps
-    check_whole(1, steps=steps)
+    if steps is not None:
+        check_whole(1, steps=steps)
     check_whole(0, seed=seed)
     ceiling = 1.0 if norm == "linf" else math.sqrt(images.shape[1:].numel())
     if max_eps is not None:
@@ -50,20 +50,15 @@ def min_perturbation(
 
     def explore(search: Search) -> None:
         if method == "auto":
-            shrink_norm(search, steps)
+            follow_boundary(search, steps, ceiling)
             too_far = search.distance > ceiling
             search.best[too_far] = search.task.images[too_far]
         elif method == "fgsm":
-            _first_success(search, _along_gradient(search), ceiling, ratio=2**0.25)
+            _first_success(search, search.along(steepest(search.clean_gradient, norm)), ceiling, ratio=2**0.25)
         else:
-            _first_success(search, _iterated(search, steps, seed if method == "pgd" else None), ceiling, ratio=2)
+            _first_success(search, _iterated(search, steps or 8, seed if method == "pgd" else None), ceiling, ratio=2)
 
     return run_search(explore, model, images, labels, targets=targets, norm=norm, batch_size=batch_size)
-
-
-def _along_gradient(search: Search) -> Probe:
-    images, direction = search.task.images, steepest(search.clean_gradient, search.norm)
-    return lambda which, eps: images[which].addcmul_(direction[which], per_image(eps)).clamp_(0, 1)
 
 
 def _iterated(search: Search, steps: int, seed: int | None) -> Probe:

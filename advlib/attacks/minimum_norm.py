@@ -46,7 +46,7 @@ def cosine(first: float, last: float, step: int, steps: int) -> float:
 
 def shrink_norm(search: Search, steps: int) -> None:
     task, norm = search.task, search.norm
-    past_boundary, _ = signed_distance(search)
+    past_boundary = signed_distance(search)
     x, radius = task.images.clone(), torch.zeros_like(search.distance)
     for step in range(steps):
         logits = search.guide(x.requires_grad_())

@@ -67,7 +67,8 @@ def _attack(
 
     def explore(search: Search) -> None:
         # Both terms are in units of the image's estimated distance, so one first constant suits every model.
-        past_boundary, unit = signed_distance(search)
+        past_boundary = signed_distance(search)
+        unit = past_boundary(search.clean_logits).abs().clamp_min(1e-5)
         constant = torch.full_like(unit, 5)
         low, high = torch.zeros_like(unit), torch.full_like(unit, torch.inf)
         fooled = torch.zeros_like(unit, dtype=torch.bool)

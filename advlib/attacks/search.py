@@ -1,6 +1,7 @@
 """What the attacks that minimise a distance share: the best point so far, bisection, and a linear view of the model."""
 
 from collections.abc import Callable, Sequence
+from functools import cached_property
 
 import torch
 from torch import Tensor, nn
@@ -8,11 +9,11 @@ from torch import Tensor, nn
 from advlib.attacks.descent import DUAL, TensorMap, length, per_image
 from advlib.attacks.losses import pick, without
 from advlib.attacks.task import AttackResult, Task, run_attack
-from advlib.inference import call_for_logits
+from advlib.inference import call_for_logits, without_tf32
 
 TOLERANCE = 0.004  # a bisection ends when its bracket is this narrow, relative to its upper end
 MAX_BISECTIONS = 30
-RIVALS = 9  # how many classes `signed_distance` measures
+RIVALS = 9  # how many classes `class_slopes` measures
 
 Probe = Callable[[Tensor, Tensor], Tensor]  # (indices into the batch, one size each) -> candidate images
 
@@ -27,11 +28,17 @@ class Search:
         self.distance = task.images.new_full((len(task.images),), torch.inf)
         self.everything = torch.arange(len(task.images), device=task.images.device)
 
-        x = task.images.clone().requires_grad_()
-        self.clean_gradient = task.gradient(task.smooth_lead(self.guide(x)), x)
-        # A point must clear the boundary by more than rounding, or it could flip back in another batch.
-        scale = clean_logits.nan_to_num(neginf=0).abs().amax(1)
-        self.clearance = 5e-6 * scale + 5e-7 * length(self.clean_gradient, "l2")
+    @cached_property
+    @torch.enable_grad()
+    def clean_gradient(self) -> Tensor:
+        x = self.task.images.clone().requires_grad_()
+        return self.task.gradient(self.task.smooth_lead(self.guide(x)), x)
+
+    @cached_property
+    def clearance(self) -> Tensor:
+        """A point must pass the boundary by more than rounding, or it could flip back in another batch."""
+        scale = self.clean_logits.nan_to_num(neginf=0).abs().amax(1)
+        return 5e-6 * scale + 5e-7 * length(self.clean_gradient, "l2")
 
     @torch.no_grad()
     def offer(self, candidates: Tensor, logits: Tensor | None = None, which: Tensor | None = None) -> Tensor:
@@ -54,11 +61,20 @@ class Search:
             fooled = self.offer(probe(which, middle), which=which)
             high[which[fooled]], low[which[~fooled]] = middle[fooled], middle[~fooled]
 
+    def along(self, direction: Tensor) -> Probe:
+        images = self.task.images
+        return lambda which, size: images[which].addcmul_(direction[which], per_image(size)).clamp_(0, 1)
+
+    def retry(self, rows: Tensor, explore: Callable[["Search"], None]) -> None:
+        """Search afresh for the images in the mask `rows`."""
+        if rows.any():
+            explore(part := Search(self.task[rows], self.norm, self.clean_logits[rows]))
+            self.best[rows], self.distance[rows] = part.best, part.distance
+
     def pull_back(self) -> None:
         """Slide each best point towards its image, up to the boundary."""
-        images, ends = self.task.images, self.best.clone()
         high = torch.where(self.distance.isfinite(), 1, self.distance)
-        self.bisect(lambda which, t: images[which].lerp(ends[which], per_image(t)), torch.zeros_like(high), high)
+        self.bisect(self.along(self.best - self.task.images), torch.zeros_like(high), high)
 
 
 def run_search(
@@ -75,35 +91,31 @@ def run_search(
     """Images that need no attack, and those for which nothing is found, come back unchanged."""
 
     def solve(task: Task) -> Tensor:
-        found = task.images.clone()
-        logits = task.model.apply(call_for_logits, found)
-        if (todo := ~task.succeeded(logits)).any():
-            search = Search(task[todo], norm, logits[todo])
-            explore(search)
-            found[todo] = search.best
-        return found
+        logits = task.model.apply(call_for_logits, task.images) if task.clean_logits is None else task.clean_logits
+        search = Search(task, norm, logits)
+        with without_tf32(task.model.device):
+            search.retry(~task.succeeded(logits), explore)
+        return search.best
 
     return run_attack(solve, model, images, labels, targets=targets, norm=norm, batch_size=batch_size, members=members)
 
 
-def signed_distance(search: Search) -> tuple[TensorMap, Tensor]:
-    """A map from the guide's logits to how far past the boundary they are, and each clean image's distance to it.
+def class_slopes(task: Task, guide: TensorMap, norm: str) -> Tensor:
+    """How fast each class's logit gap can change, per unit of distance from the clean image."""
+    x = task.images.clone().requires_grad_()
+    logits = guide(x)
+    rivals = without(logits, task.anchor).topk(min(RIVALS, logits.shape[1] - 1)).indices
+    gaps = (pick(logits, rival) - pick(logits, task.anchor) for rival in rivals.T)
+    measured = torch.stack([length(task.gradient(gap, x, keep_graph=True), DUAL[norm]) for gap in gaps], 1)
+    slopes = measured.mean(1, keepdim=True).expand_as(logits).scatter(1, rivals, measured)
+    return slopes.where(slopes > 0, 1)
+
+
+def signed_distance(search: Search) -> TensorMap:
+    """A map from the guide's logits to how far past the boundary they are.
 
     Each logit gap is divided by its slope at the clean image. That is exact for a linear model, ignores the scale of
     the logits, and finds the nearest class where the runner-up is a different one.
     """
-    task = search.task
-    anchor = task.labels if task.targets is None else task.targets
-    x = task.images.clone().requires_grad_()
-    logits = search.guide(x)
-    rivals = without(logits, anchor).topk(min(RIVALS, logits.shape[1] - 1)).indices
-    gaps = (pick(logits, rival) - pick(logits, anchor) for rival in rivals.T)
-    measured = torch.stack([length(task.gradient(gap, x, keep_graph=True), DUAL[search.norm]) for gap in gaps], 1)
-    slopes = measured.mean(1, keepdim=True).expand_as(logits).scatter(1, rivals, measured)
-    slopes = slopes.where(slopes > 0, 1)
-
-    def past_boundary(logits: Tensor) -> Tensor:
-        nearest = without((logits - pick(logits, anchor)[:, None]) / slopes, anchor).amax(1)
-        return nearest if task.targets is None else -nearest
-
-    return past_boundary, past_boundary(logits.detach()).abs().clamp_min(1e-5)
+    task, slopes = search.task, class_slopes(search.task, search.guide, search.norm)
+    return lambda logits: task.lead((logits - pick(logits, task.anchor)[:, None]) / slopes)

@@ -13,7 +13,6 @@ from advlib.attacks.losses import ensemble_adjusted, log_odds_against, margin
 from advlib.checks import check_labels
 from advlib.errors import InputError
 from advlib.inference import Prepared, call_for_logits, check_members, log_mean_softmax, prepared
-from advlib.runtime import progress
 
 
 @dataclass(frozen=True)
@@ -31,6 +30,20 @@ class AttackResult:
         return f"AttackResult({total} images, {fooled} succeeded, {total - fooled} failed{median})"
 
 
+class ZeroGradientWarning(UserWarning):
+    count: int
+
+
+def warn_of_zero_gradients(count: int, total: int) -> None:
+    if count:
+        warning = ZeroGradientWarning(
+            f"The gradient was zero for {count} of {total} images, so failing on them is no sign of robustness; "
+            "look for rounding, detach() or no_grad() in the model."
+        )
+        warning.count = count
+        warnings.warn(warning, stacklevel=2)
+
+
 @dataclass(frozen=True)
 class Task:
     """One batch of images to attack, on the model's device."""
@@ -41,11 +54,17 @@ class Task:
     images: Tensor
     labels: Tensor
     targets: Tensor | None
+    clean_logits: Tensor | None  # if finding the labels has computed them
     gradients_seen: Tensor  # for all of the caller's images: -1 none asked for, 0 all were zero, 1 some were not
 
     def __getitem__(self, keep: Tensor) -> "Task":
-        columns = {name: getattr(self, name) for name in ("rows", "images", "labels", "targets")}
+        columns = {name: getattr(self, name) for name in ("rows", "images", "labels", "targets", "clean_logits")}
         return replace(self, **{name: column[keep] for name, column in columns.items() if column is not None})
+
+    @property
+    def anchor(self) -> Tensor:
+        """The class that all others are measured against."""
+        return self.labels if self.targets is None else self.targets
 
     def ensemble(self, x: Tensor) -> Tensor:
         return log_mean_softmax([member(x) for member in self.members])
@@ -53,8 +72,9 @@ class Task:
     def gain(self, x: Tensor) -> Tensor:
         """What a fixed-budget attack raises."""
         if self.members and self.targets is not None:
-            return -ensemble_adjusted(self.model(x), self.targets, self.ensemble(x), self.labels)
-        return self.smooth_lead(self.model(x))
+            ensemble = log_mean_softmax([member.step(x) for member in self.members])
+            return -ensemble_adjusted(self.model.step(x), self.targets, ensemble, self.labels)
+        return self.smooth_lead(self.model.step(x))
 
     def smooth_lead(self, logits: Tensor) -> Tensor:
         return (
@@ -100,34 +120,31 @@ def run_attack(
             success=images.new_empty(count, dtype=torch.bool),
             distance=images.new_empty(count, dtype=ready.dtype),
         )
-        labels, targets = _goals(ready, others, images, labels, targets)
+        labels, targets, clean = _goals(ready, others, images, labels, targets)
         seen = torch.full((count,), -1, device=device)
-        for first in progress(range(0, count, ready.batch_size), "attacking"):
-            span = slice(first, first + ready.batch_size)
-            rows = torch.arange(first, min(span.stop, count), device=device)
-            aims = None if targets is None else targets[rows]
-            task = Task(ready, others, rows, ready.place(images[span]), labels[rows], aims, seen)
+
+        def attack(span: slice) -> None:
+            rows = torch.arange(span.start, span.stop, device=device)
+            aims, known = (None if each is None else each[rows] for each in (targets, clean))
+            task = Task(ready, others, rows, ready.place(images[span]), labels[rows], aims, known, seen)
             found = solve(task).detach()
             logits = ready.apply(call_for_logits, found)
             success = task.succeeded(logits)
             result.images[span], result.predictions[span], result.success[span] = found, logits.argmax(1), success
             result.distance[span] = length(found - task.images, norm).where(success, torch.inf)
-    if flat := int((seen == 0).sum()):
-        warnings.warn(
-            f"The gradient was zero for {flat} of {count} images, so failing on them is no sign of robustness; "
-            "look for rounding, detach() or no_grad() in the model.",
-            stacklevel=3,
-        )
+
+        ready.in_batches(count, attack, "attacking")
+    warn_of_zero_gradients(int((seen == 0).sum()), count)
     return result
 
 
 def _goals(
     model: Prepared, members: list[Prepared], images: Tensor, labels: Tensor | None, targets: Tensor | None
-) -> tuple[Tensor, Tensor | None]:
-    """Checked labels and targets. Labels default to the model's predictions."""
+) -> tuple[Tensor, Tensor | None, Tensor | None]:
+    """Checked labels and targets. Labels default to the model's predictions, whose logits then come third."""
     count = len(images)
     if not count:
-        return check_labels([] if labels is None else labels, 0, 0), None
+        return check_labels([] if labels is None else labels, 0, 0), None, None
     sample = images[:8]
     logits = model.checked_logits(images if labels is None else sample)
     if members:  # raises if the classes differ
@@ -137,7 +154,7 @@ def _goals(
         targets = check_labels(targets, count, logits.shape[1], "targets").to(model.device)
         if given is not None and (same := int((targets == given).sum())):
             raise InputError(f"targets equal the labels for {same} of {count} images; aim at other classes.")
-    return logits.argmax(1) if given is None else given, targets
+    return (logits.argmax(1), targets, logits) if given is None else (given, targets, None)
 
 
 def random_other_classes(labels: Tensor, classes: int, seed: int) -> Tensor:

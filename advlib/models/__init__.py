@@ -23,8 +23,12 @@ ARCHITECTURES: dict[str, Callable[[int], tuple[nn.Module, int]]] = {
     "vgg19": full_size.vgg19,
     "resnext29": full_size.resnext29,
     "densenet121": full_size.densenet121,
-    "densenet190": full_size.densenet190,
+    "densenet190": partial(full_size.densenet_bc, depth=190, growth=40),
     "wrn28": full_size.wrn28,
+    "narrow_vgg19": partial(full_size.vgg19, width=32),
+    "narrow_resnext29": partial(full_size.resnext29, groups=2, width=32),
+    "narrow_densenet": partial(full_size.densenet_bc, depth=40, growth=24),
+    "narrow_wrn28": partial(full_size.wrn28, factor=2),
 }
 
 

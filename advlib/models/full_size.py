@@ -21,26 +21,26 @@ def resnet(channels: int, depth: int) -> tuple[nn.Module, int]:
     return nn.Sequential(*_stem(channels), net.layer1, net.layer2, net.layer3, net.layer4), net.fc.in_features
 
 
-def vgg19(channels: int) -> tuple[nn.Module, int]:
+def vgg19(channels: int, width: int = 64) -> tuple[nn.Module, int]:
     from torchvision.models.vgg import cfgs, make_layers
 
-    body = make_layers(cfgs["E"], batch_norm=True)
+    body = make_layers([n * width // 64 if isinstance(n, int) else n for n in cfgs["E"]], batch_norm=True)
     for index, layer in enumerate(body):
         if isinstance(layer, nn.Conv2d):
             body[index] = _conv(layer.in_channels if index else channels, layer.out_channels)
-    return body, 512
+    return body, 8 * width
 
 
-def resnext29(channels: int) -> tuple[nn.Module, int]:
-    """ResNeXt-29, 8×64d."""
+def resnext29(channels: int, groups: int = 8, width: int = 64) -> tuple[nn.Module, int]:
+    """ResNeXt-29, 8×64d by default."""
     from torchvision.models.resnet import Bottleneck
 
     layers, before = _stem(channels), 64
     for planes, stride in ((64, 1), (128, 2), (256, 2)):
         after = planes * Bottleneck.expansion
         shortcut = nn.Sequential(_conv(before, after, 1, stride), nn.BatchNorm2d(after))
-        layers.append(Bottleneck(before, planes, stride, shortcut, groups=8))
-        layers += [Bottleneck(after, planes, groups=8) for _ in range(2)]
+        layers.append(Bottleneck(before, planes, stride, shortcut, groups, width))
+        layers += [Bottleneck(after, planes, 1, None, groups, width) for _ in range(2)]
         before = after
     return nn.Sequential(*layers), before
 
@@ -62,12 +62,11 @@ def load_imagenet_weights(densenet121_body: nn.Module) -> None:
     densenet121_body.get_submodule("0").load_state_dict(pretrained.features.state_dict())
 
 
-def densenet190(channels: int) -> tuple[nn.Module, int]:
-    """DenseNet-BC with 190 layers and growth rate 40."""
+def densenet_bc(channels: int, depth: int, growth: int) -> tuple[nn.Module, int]:
     from torchvision.models import DenseNet
 
-    net = DenseNet(growth_rate=40, block_config=(31, 31, 31), num_init_features=80)
-    return nn.Sequential(_conv(channels, 80), net.features[4:], nn.ReLU()), net.classifier.in_features
+    net = DenseNet(growth_rate=growth, block_config=((depth - 4) // 6,) * 3, num_init_features=2 * growth)
+    return nn.Sequential(_conv(channels, 2 * growth), net.features[4:], nn.ReLU()), net.classifier.in_features
 
 
 class _WideBlock(nn.Module):
@@ -84,9 +83,10 @@ class _WideBlock(nn.Module):
         return self.branch(activated) + (x if self.shortcut is None else self.shortcut(activated))
 
 
-def wrn28(channels: int) -> tuple[nn.Module, int]:
-    """WRN-28-10 with dropout 0.3."""
+def wrn28(channels: int, factor: int = 10) -> tuple[nn.Module, int]:
+    """WRN-28-10 by default, with dropout 0.3."""
+    a, b, c = 16 * factor, 32 * factor, 64 * factor
     layers: list[nn.Module] = [_conv(channels, 16)]
-    for before, after, stride in ((16, 160, 1), (160, 320, 2), (320, 640, 2)):
+    for before, after, stride in ((16, a, 1), (a, b, 2), (b, c, 2)):
         layers += [_WideBlock(before, after, stride), *(_WideBlock(after, after, 1) for _ in range(3))]
-    return nn.Sequential(*layers, nn.BatchNorm2d(640), nn.ReLU()), 640
+    return nn.Sequential(*layers, nn.BatchNorm2d(c), nn.ReLU()), c

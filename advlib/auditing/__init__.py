@@ -1,0 +1,1 @@
+"""Both papers' measurements on anyone's classifier."""

@@ -1,0 +1,127 @@
+"""`advlib audit`: from names and paths to a saved report."""
+
+from argparse import Namespace
+from pathlib import Path
+from typing import NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from advlib.auditing.measure import Images, audit
+from advlib.checks import check_labels
+from advlib.data import DATASETS, as_floats, read_split
+from advlib.errors import InputError
+from advlib.image_files import ImageFiles, find_images, read_npz
+from advlib.inference import logits
+from advlib.models.loading import Loaded, load_model, match_classes
+from advlib.runtime import pick_device
+from advlib.settings import Count, Natural, NonNegative, Settings
+
+
+class Numbers(Settings):
+    eps: NonNegative | None
+    attackable: NonNegative | None
+    robust: NonNegative | None
+    limit: Count | None
+    size: Count | None
+    batch_size: Count | None
+    seed: Natural
+
+
+class Data(NamedTuple):
+    images: Images
+    labels: Tensor | None
+    names: list[str] | None
+    class_names: list[str] | None
+    notes: list[str]
+
+
+def run(arguments: Namespace) -> None:
+    numbers = Numbers.parse({name: getattr(arguments, name) for name in Numbers.model_fields})
+    device, out = pick_device(arguments.device), arguments.out.expanduser()
+    loaded = load_model(arguments.model, arguments.weights)
+    loaded.model.to(device)
+    if arguments.classes:
+        lines = arguments.classes.read_text("utf-8-sig", errors="replace").strip().splitlines()
+        loaded = loaded._replace(class_names=[line.strip() for line in lines])
+    loaded = loaded._replace(side=numbers.size or loaded.side)
+    siblings = [_sibling(name, arguments.model).to(device) for name in arguments.sibling]
+    data = _read(arguments.data, loaded, not arguments.no_labels, numbers.limit, numbers.seed)
+    reference: Images | tuple[Images, Tensor] | None = None
+    if arguments.reference:
+        clean = _read(arguments.reference, loaded, not arguments.no_labels, None, numbers.seed)
+        reference = clean.images if clean.labels is None else (clean.images, clean.labels)
+    out.mkdir(parents=True, exist_ok=True)  # a bad folder fails now, not after the work
+
+    report = audit(
+        loaded.model,
+        data.images,
+        data.labels,
+        ensemble=siblings or None,
+        reference=reference,
+        norm=arguments.norm,
+        class_names=data.class_names,
+        image_names=data.names,
+        **numbers.model_dump(exclude={"limit", "size"}),
+    )
+    weights = f" with {Path(arguments.weights).name}" if arguments.weights else ""
+    report.notes += [f"Model: {Path(arguments.model).name}{weights}. Data: {Path(arguments.data).name}.", *data.notes]
+    page = report.save(out)
+    print(*report.summary(), *(f"Warning: {each}" for each in report.warnings()), f"Report: {page.resolve()}", sep="\n")
+
+
+def _sibling(name: str, audited: str) -> nn.Module:
+    """A weights file for the audited architecture, another model, or MODEL@WEIGHTS."""
+    if Path(name).is_file() or (Path(name).suffix in (".pt", ".pth", ".safetensors") and "@" not in name):
+        return load_model(audited, name).model
+    model, _, weights = name.partition("@")
+    return load_model(model, weights or None).model
+
+
+def _read(source: str, loaded: Loaded, labelled: bool, limit: int | None, seed: int) -> Data:
+    """A named set's test split, a folder or an .npz file. With a limit, a seeded sample of it."""
+
+    def sample(count: int) -> Tensor:
+        return torch.randperm(count, generator=torch.Generator().manual_seed(seed))[:limit].sort().values
+
+    path, notes = Path(source).expanduser(), []
+    images: Images
+    texts = labels = own_classes = None
+    if source not in DATASETS and path.is_dir():
+        files, folders, skipped = find_images(path)
+        rows = sample(len(files)).tolist()
+        first = next((layer for layer in loaded.model.modules() if isinstance(layer, nn.Conv2d)), None)
+        channels = 1 if first and first.in_channels == 1 else 3
+        images = ImageFiles.of([files[row] for row in rows], loaded.side, channels, loaded.crop)
+        names, texts = [files[row].relative_to(path).as_posix() for row in rows], folders and [folders[r] for r in rows]
+        notes.append(f"Images of other sizes were scaled and centre-cropped. {skipped} other files were passed over.")
+    else:
+        if source in DATASETS:
+            pixels, labels, own_classes = read_split(source, "test")
+            pixels = as_floats(pixels, torch.device("cpu"))
+        elif path.is_file():
+            pixels, labels = read_npz(path)
+        else:
+            raise InputError(
+                f"There is no data at {source}; give a folder, an .npz file, or one of {', '.join(DATASETS)}."
+            )
+        chosen = sample(len(pixels))
+        labels = None if labels is None else check_labels(labels, len(pixels), 2**31)[chosen]
+        images, names = pixels[chosen], [f"row {row}" for row in chosen.tolist()]
+        if loaded.side and images.shape[2:] != (loaded.side,) * 2:
+            shape = "×".join(map(str, images.shape[2:]))
+            raise InputError(f"{source} has images of {shape}, not {loaded.side} a side; pass --size or resize them.")
+
+    classes, class_names = logits(loaded.model, images[:1]).shape[1], loaded.class_names
+    if class_names and len(class_names) != classes:
+        raise InputError(f"There are {len(class_names)} class names for a model of {classes} classes; give one each.")
+    if own_classes and labels is not None and labelled:
+        if class_names:
+            texts = [own_classes[label] for label in labels]
+        elif len(own_classes) != classes:
+            raise InputError(f"The model has {classes} classes and {source} has {len(own_classes)}; pass --no-labels.")
+    if texts and labelled:
+        indices = match_classes(sorted(set(texts)), class_names, classes)
+        labels = torch.tensor([indices[text] for text in texts])
+    shown = [name.partition(",")[0] for name in class_names] if class_names else own_classes if labelled else None
+    return Data(images, labels if labelled else None, names, shown, notes)

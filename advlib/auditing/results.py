@@ -1,0 +1,175 @@
+"""An audit's result, as a table and as a self-contained page."""
+
+import base64
+import io
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+import pandas as pd
+from PIL import Image
+from torch import Tensor
+
+from advlib import plots
+from advlib.formatting import in_255ths, readable, render, with_interval
+from advlib.intervals import percent
+
+SUSPICIOUS = 0.02  # the share of images on which a crude attack may beat the search before the report says so
+CLASSES_SHOWN = 30
+
+
+class Sample(NamedTuple):
+    distance: float
+    row: int
+    source: Tensor
+    adversarial: Tensor
+    prediction: int
+    survives_rounding: bool  # judged again with 8 bits per value, as in the page's picture
+
+
+def _embedded(data: bytes) -> str:
+    return f"data:image/png;base64,{base64.b64encode(data).decode()}"
+
+
+def _picture(image: Tensor) -> str:
+    pixels = (image[:3] if len(image) >= 3 else image[:1]).mul(255).round().byte().permute(1, 2, 0).squeeze(2)
+    Image.fromarray(pixels.numpy()).save(png := io.BytesIO(), "png")
+    return _embedded(png.getvalue())
+
+
+def _as_text(value: Any) -> Any:
+    """A spreadsheet would run a cell such as =1+1."""
+    return f"'{value}" if isinstance(value, str) and value.lstrip().startswith(("=", "+", "-", "@")) else value
+
+
+@dataclass
+class AuditReport:
+    table: pd.DataFrame = field(repr=False)
+    settings: dict[str, Any]
+    checks: dict[str, int]
+    gallery: list[Sample] = field(repr=False)
+    class_names: Sequence[str] | None = field(repr=False)
+    notes: list[str] = field(default_factory=list)  # on where the model and the images came from
+
+    def size(self, distance: float) -> str:
+        if not np.isfinite(distance):
+            return "none found" if distance > 0 else "–"
+        return in_255ths(distance) if self.settings["norm"] == "linf" else f"{distance:.3g}"
+
+    def class_name(self, label: int) -> str:
+        return str(label) if self.class_names is None else self.class_names[label]
+
+    def warnings(self) -> list[str]:
+        """Signs that the gradients are masked, in which case the distances overstate robustness."""
+        total, failed = len(self.table), int(np.isinf(self.table.distance).sum())
+        signs = [
+            (self.checks["zero_gradient"], 0, "The gradient was zero for"),
+            (failed, 0, "With no limit on the budget, the search still failed on"),
+            (self.checks["one_step"], SUSPICIOUS * total, "One gradient step beat the search by a fifth on"),
+            (self.checks["noise"], SUSPICIOUS * total, "Random noise beat the search by a fifth on"),
+        ]
+        return [f"{text} {count} of {total} images." for count, allowed, text in signs if count > allowed]
+
+    def summary(self) -> list[str]:
+        """The findings, with every threshold that they rest on."""
+        table, settings = self.table, self.settings
+
+        def share(hits: pd.Series) -> str:
+            return f"{hits.sum()} of {len(hits)}, {with_interval(*percent(hits)[:3], decimals=1)}%"
+
+        def limit(name: str) -> str:
+            quantile = settings["quantiles"].get(name)
+            origin = f"the {quantile:.0%} point of the finite, positive distances" if quantile else "as given"
+            return f"{self.size(settings[name])} ({origin})"
+
+        lines = [f"{len(table)} images of {'×'.join(map(str, settings['shape']))}, in the {settings['norm']} norm."]
+        if table.label.notna().all():
+            lines.append(f"Correct: {share(table.label == table.prediction)}. The others have distance 0.")
+        else:
+            lines.append("There are no labels, so distances are to a change of the model's own answer.")
+        lines += [
+            f"Median of the positive distances: {self.size(table.distance[table.distance > 0].median())}. "
+            f"The search failed on {np.isinf(table.distance).sum()} images, which count as robust.",
+            f"Attackable, below {limit('attackable')}: {share(table.attackable)}.",
+            f"Robust, above {limit('robust')}: {share(table.robust)}.",
+        ]
+        if settings["siblings"]:
+            unchanged = (table.adversarial_prediction == table.prediction).sum()
+            lines += [
+                f"Attackable for the model and all {settings['siblings']} siblings: {share(table.universally_attackable)}.",
+                f"JS_Δ is measured after untargeted PGD-100 at {limit('eps')}, "
+                f"with ρ from the {'audited' if settings['own_reference'] else 'reference'} images.",
+                f"Bugs, with JS_Δ below {settings['bug_below']:g}: {share(table.kind.dropna() == 'bug')}.",
+                f"JS_Δ is missing for {unchanged} images whose prediction did not change, and for "
+                f"{table.js_delta.isna().sum() - unchanged} where a class has no reference image.",
+            ]
+        return [*lines, *self.notes]
+
+    def by_class(self) -> pd.DataFrame:
+        """By true class, or by predicted class without labels; the most fragile first."""
+        table, rows = self.table, []
+        for label, group in table.groupby(table.label.fillna(table.prediction)):
+            row = {"class": self.class_name(label), "n": len(group), "median": group.distance.median()}
+            if table.label.notna().all():
+                row |= percent(group.label == group.prediction).columns("correct %")
+            row |= percent(group.attackable).columns("attackable %") | percent(group.robust).columns("robust %")
+            if "kind" in table:
+                row |= {"n with JS_Δ": group.kind.count()} | percent(group.kind.dropna() == "bug").columns("bugs %")
+            rows.append(row)
+        return pd.DataFrame(rows).sort_values("median").rename(columns={"median": "median distance"})
+
+    def _charts(self) -> str:
+        table, scale = self.table, 255 if self.settings["norm"] == "linf" else 1
+        with plots.styled():
+            axes = plots.subplots(2 if "js_delta" in table else 1, 5.2)
+            steps = np.unique([0, *table.distance[np.isfinite(table.distance)]])
+            standing = 1 - np.searchsorted(np.sort(table.distance), steps, "right") / len(table)
+            axes[0].step(steps * scale, 100 * standing, where="post")
+            for kind, line in (("attackable", ":"), ("robust", "--")):
+                axes[0].axvline(
+                    self.settings[kind] * scale, color=plots.GREY, linestyle=line, label=f"{kind} threshold"
+                )
+            axes[0].set(xlabel="budget, in 255ths" if scale > 1 else "L2 budget", ylim=(0, 102), xlim=(0, None))
+            axes[0].set_ylabel("accuracy, %" if table.label.notna().all() else "% of answers unchanged")
+            axes[0].legend()
+            if "js_delta" in table:
+                plots.js_histogram(axes[1], table.js_delta, bug_below=self.settings["bug_below"])
+            return _embedded(plots.to_png(dpi=100))
+
+    def _render(self, template: str) -> str:
+        classes = self.by_class()
+        shown = readable(
+            classes.head(CLASSES_SHOWN).assign(**{"median distance": classes["median distance"].map(self.size)})
+        )
+        pictures = [
+            [
+                _picture(x)
+                for x in (each.source, plots.amplified((each.adversarial - each.source)[None])[0], each.adversarial)
+            ]
+            for each in self.gallery
+        ]
+        return render(
+            template,
+            report=self,
+            charts=self._charts(),
+            classes=shown.to_html(index=False, border=0),
+            hidden_classes=len(classes) - len(shown),
+            gallery=[
+                (each, self.table.loc[each.row].to_dict(), three)
+                for each, three in zip(self.gallery, pictures, strict=True)
+            ],
+        )
+
+    def _repr_html_(self) -> str:
+        return self._render("audit_body.html")
+
+    def save(self, folder: str | Path) -> Path:
+        """Write samples.csv and index.html, and return the page's path."""
+        folder = Path(folder).expanduser()
+        folder.mkdir(parents=True, exist_ok=True)
+        text = {name: column.map(_as_text) for name, column in self.table.items() if column.dtype.kind == "O"}
+        self.table.assign(**text).to_csv(folder / "samples.csv", errors="replace")
+        (page := folder / "index.html").write_text(self._render("audit.html"), encoding="utf-8", errors="replace")
+        return page
