@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 READY := .venv/.ready
 
-.PHONY: demo lab setup test test-slow lint notebooks
+.PHONY: demo lab setup test test-slow lint notebooks bench bench-peers
 
 demo: $(READY)
 	$(BIN)/advlib run --profile demo
@@ -30,6 +30,14 @@ notebooks: demo
 	$(BIN)/jupyter nbconvert --inplace --ClearMetadataPreprocessor.enabled=True \
 		--ClearMetadataPreprocessor.preserve_cell_metadata_mask=tags \
 		--ClearMetadataPreprocessor.clear_notebook_metadata=False notebooks/*.ipynb
+
+# Run these while nothing else does. The peers pin old versions of what they share with advlib, hence --no-deps.
+bench: $(READY)
+	$(BIN)/python -m benchmarks.breadth
+
+bench-peers: $(READY)
+	$(BIN)/pip install --quiet --no-deps foolbox eagerpy GitPython gitdb smmap torchattacks adv-lib
+	$(BIN)/python -m benchmarks.peers $(ARGS)
 
 $(READY): pyproject.toml
 	@$(PYTHON) -c 'import sys; sys.version_info >= (3, 11) or sys.exit("advlib needs Python 3.11 or later; run make with PYTHON=python3.11.")'

@@ -65,7 +65,12 @@ def estimate(job: Job, device: torch.device) -> Cost:
         case Predictions():
             return passes(job.model, job.data, FORWARD)
         case a.Attack():
-            return passes(job.model, job.data, GRADIENT * job.steps * (1 + len(job.ensemble)), job.goal != "untargeted")
+            return passes(
+                job.model,
+                job.data,
+                GRADIENT * job.steps * (1 + len(job.ensemble)) * (5 if job.changing else 1),
+                job.goal != "untargeted",
+            )
         case a.Composition():
             return passes(job.attack.model, job.attack.data, 4 * FORWARD * len(job.ensemble))
         case a.Invariance() | a.Sharpness():

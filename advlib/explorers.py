@@ -14,14 +14,14 @@ from matplotlib.axes import Axes
 from torch import Tensor, nn
 
 from advlib import plots
-from advlib.attackability import KINDS, SETTINGS, precision_recall, setting_labels
+from advlib.attackability import KINDS, SETTINGS, precision_recall
 from advlib.attacks.fixed_budget import bim, fgsm, pgd
-from advlib.checks import as_tensor
 from advlib.data import Split
 from advlib.formatting import in_255ths
 from advlib.inference import logits
 from advlib.js_delta import JSDelta
 from advlib.sharpness import loss_surface
+from advlib.tables import detection_labels
 
 DPI = 80
 SLIDER: dict[str, Any] = {"continuous_update": False, "style": {"description_width": "initial"}}
@@ -167,8 +167,8 @@ def surface(model: nn.Module, clean: Tensor, adversarial: Tensor, ranked: pd.Dat
 
 def detection(
     images: Tensor,
-    seen: pd.DataFrame,
-    target: pd.Series,
+    distances: pd.DataFrame,
+    target: str,
     scores: dict[str, pd.DataFrame],
     thresholds: dict[str, float],
 ) -> Explorer:
@@ -176,9 +176,7 @@ def detection(
 
     def draw(kind: str, setting: str, eps_a: float, eps_r: float, threshold: float) -> None:
         eps = (eps_a if kind == "attackable" else eps_r) / 255
-        truth = setting_labels(as_tensor(seen.T, "seen"), as_tensor(target, "target"), kind=kind, threshold=eps)[
-            setting
-        ].numpy()
+        truth = detection_labels(distances, target, kind, eps)[setting]
         deep = scores[kind].deep.to_numpy()
         flagged = np.argsort(-deep)[: (deep > threshold).sum()]
         hits = truth[flagged]

@@ -190,9 +190,13 @@ def log_mean_softmax(member_logits: Sequence[Tensor]) -> Tensor:
     return torch.stack([each.log_softmax(1) for each in member_logits]).logsumexp(0) - math.log(len(member_logits))
 
 
-def ensemble_probabilities(members: Sequence[nn.Module], images: Tensor, batch_size: int | None = None) -> Tensor:
+def ensemble_probabilities(
+    members: Sequence[nn.Module], images: Tensor, batch_size: int | None = None, temperature: float = 1
+) -> Tensor:
     """In float64, on the CPU."""
-    return log_mean_softmax([logits(member, images, batch_size=batch_size).cpu().double() for member in members]).exp()
+    return log_mean_softmax(
+        [logits(member, images, batch_size=batch_size).cpu().double() / temperature for member in members]
+    ).exp()
 
 
 def logits(model: nn.Module, images: Tensor, *, batch_size: int | None = None) -> Tensor:

@@ -1,15 +1,18 @@
 """Paper A's metric: how far an adversarial sample moves an ensemble, relative to a real change of class."""
 
+import math
 from collections.abc import Sequence
 from functools import cached_property
 
 import torch
+import torch.nn.functional as F
+from scipy.optimize import minimize_scalar
 from torch import Tensor, nn
 
 from advlib.checks import as_tensor, check_images, check_labels, check_whole
 from advlib.errors import InputError
 from advlib.image_files import ImageFiles
-from advlib.inference import check_members, ensemble_probabilities
+from advlib.inference import check_members, ensemble_probabilities, log_mean_softmax
 
 
 def js_distance(p: Tensor, q: Tensor) -> Tensor:
@@ -38,12 +41,21 @@ def _js_distance(p: Tensor, q: Tensor) -> Tensor:
     return (terms.sum(-1) / 2).clamp_min(0).sqrt()
 
 
+def fit_temperature(member_logits: Sequence[Tensor], labels: Tensor) -> float:
+    """The one temperature, from 1/20 to 20, under which the ensemble finds the labels most likely."""
+
+    def loss(log_temperature: float) -> float:
+        return F.nll_loss(log_mean_softmax([each / math.exp(log_temperature) for each in member_logits]), labels).item()
+
+    return math.exp(minimize_scalar(loss, bounds=(-3, 3), method="bounded").x)
+
+
 class JSDelta:
     """Eq 4. Near 0 the sample is a bug of the attacked model; near 1 it has moved the data's features.
 
     `members` are other seeds of the attacked model's recipe, never that model itself. `rho[a, b]` is the mean
     distance between the ensemble's outputs on clean images of classes a and b, over all pairs of up to `per_class`
-    images each. It is NaN for a class without images.
+    images each. It is NaN for a class without images. The members' logits are divided by `temperature`.
     """
 
     def __init__(
@@ -53,10 +65,14 @@ class JSDelta:
         clean_labels: Tensor,
         *,
         per_class: int = 200,
+        temperature: float = 1,
         seed: int = 0,
         batch_size: int | None = None,
     ) -> None:
         self.members, self.batch_size = check_members(members, "members"), batch_size
+        if not 0 < temperature < math.inf:
+            raise InputError(f"temperature is {temperature}; give a positive number.")
+        self.temperature = temperature
         check_whole(1, per_class=per_class)
         if not isinstance(clean_images, ImageFiles):
             clean_images = check_images(clean_images, "clean_images")
@@ -90,7 +106,7 @@ class JSDelta:
 
     def probabilities(self, images: Tensor) -> Tensor:
         """The ensemble's output: the mean of its members' softmax."""
-        return ensemble_probabilities(self.members, images, self.batch_size)
+        return ensemble_probabilities(self.members, images, self.batch_size, self.temperature)
 
     def __call__(self, source_images: Tensor, source_labels: Tensor, adv_images: Tensor, adv_labels: Tensor) -> Tensor:
         """One value per pair. The labels are the attacked model's predictions before and after the attack."""

@@ -16,16 +16,15 @@ from IPython.display import display
 
 from advlib.claims import Claim
 from advlib.errors import InputError, unknown
-from advlib.formatting import DATASET_TITLES, readable, with_interval
+from advlib.formatting import DATASET_TITLES, readable, render
 from advlib.needs import NOTEBOOKS, paper_of
 from advlib.plots import to_png, use_style
 from advlib.profile_files import load_profiles
 from advlib.profiles import Profile
-from advlib.published import paper_name, published_table
+from advlib.published import paper_name, published_claim, published_table
 from advlib.store import Store
 
 PARAMETERS = ["profile", "dataset", "seed", "settings"]
-VERDICT_COLOURS = {"held": "#1b7837", "not held": "#b2182b", "undecided": "#8a6d00"}
 
 
 def start(
@@ -40,9 +39,12 @@ def start(
     if notebook not in NOTEBOOKS:
         raise unknown("notebook", notebook, NOTEBOOKS)
     changes = [settings] if isinstance(settings, str) else list(settings)
-    changes += [f"{name}={value}" for name, value in (("dataset", dataset), ("seed", seed)) if value is not None]
+    changes += [] if seed is None else [f"seed={seed}"]
+    listed = load_profiles(str(profile), changes, paper_of(notebook))
+    matching = [each for each in listed if dataset in (None, each.dataset)]
+    chosen = (matching or load_profiles(str(profile), [*changes, f"dataset={dataset}"]))[0]
     use_style()
-    return Run(notebook, load_profiles(str(profile), changes, paper_of(notebook))[0])
+    return Run(notebook, chosen, Store(device=chosen.device))
 
 
 def _reject_unknown_parameters() -> None:
@@ -59,14 +61,18 @@ def _html(table: pd.DataFrame) -> str:
 
 
 class Run:
-    def __init__(self, notebook: str, profile: Profile) -> None:
-        self.profile, self.store = profile, Store(device=profile.device)
+    def __init__(self, notebook: str, profile: Profile, store: Store) -> None:
+        self.profile, self.store = profile, store
         self.needs = NOTEBOOKS[notebook](profile)
         self.dataset_title = DATASET_TITLES[profile.dataset]
 
     def __repr__(self) -> str:
         caveat = " Digits illustrate the methods; they do not test the papers." * (self.profile.dataset == "digits")
         return f"Running on {self.dataset_title} with seed {self.profile.seed}.{caveat}"
+
+    def of(self, notebook: str) -> "Run":
+        """Another notebook's results under the same profile."""
+        return Run(notebook, self.profile, self.store)
 
     def get(self, *key: Any) -> Any:
         """One of the notebook's declared results, from the store or computed now."""
@@ -109,20 +115,10 @@ class Run:
         self._report(data, {"image/png": {"width": width}}, figure=name, title=title, width=width)
         display({"text/html": f"<i>{escape(title)} ({self.dataset_title})</i>"}, raw=True)
 
-    def judge(self, claim: Claim) -> None:
-        """Show a claim's verdict and the intervals that it rests on."""
-        evidence = pd.DataFrame(
-            {
-                "quantity": each.quantity,
-                "measured": with_interval(*each.estimate[:3], decimals=1 if abs(each.estimate.value) > 5 else 3),
-                "n": each.estimate.n,
-                "rule": each.requirement,
-                "verdict": each.verdict,
-            }
-            for each in claim.conditions
-        )
-        verdict = f'<b style="color:{VERDICT_COLOURS[claim.verdict]}">{claim.verdict}</b>'
-        html = f"<b>{claim.id}.</b> {escape(claim.statement)} On {self.dataset_title}: {verdict}.{_html(evidence)}"
-        summary = "; ".join(f"{r.quantity} = {r.measured} (n = {r.n}, needs {r.rule})" for r in evidence.itertuples())
-        row = {"id": claim.id, "verdict": claim.verdict, "claim": claim.statement, "evidence": summary}
-        self._report({"text/html": html, "text/plain": f"{claim.id} {claim.verdict}: {claim.statement}"}, claim=row)
+    def judge(self, *claims: Claim) -> None:
+        """Show each claim's published figure, the intervals measured here, and its verdict."""
+        rows = [
+            {**claim.row(), "dataset": self.profile.dataset, "published": published_claim(claim.id)} for claim in claims
+        ]
+        text = "\n".join(f"{claim.id} {claim.verdict}: {claim.statement}" for claim in claims)
+        self._report({"text/html": render("claims.html", claims=rows), "text/plain": text}, claims=rows)

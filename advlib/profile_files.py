@@ -25,7 +25,8 @@ class _Loader(yaml.SafeLoader):
         return super().construct_mapping(node, deep)
 
 
-_Loader.add_constructor("tag:yaml.org,2002:int", _Loader.construct_scalar)  # left to pydantic: 010 is ten, not octal
+# Whole numbers are left for pydantic to read, so that 010 is ten and not octal.
+_Loader.add_constructor("tag:yaml.org,2002:int", lambda _, node: node.value)
 
 
 def _parse_yaml(text: str | bytes, origin: object) -> Any:
@@ -88,19 +89,24 @@ def load_profiles(name: str, changes: Iterable[str] = (), paper: str = "a") -> l
     layers = [_merge({}, layer) for layer in (*_read_files(find_profile(name)), *map(_parse_change, changes))]
     sections = [_named_mappings(layer.pop("when", {})) for layer in layers]
     common = reduce(_merge, layers)
-    chosen = common.get("dataset")
-    if isinstance(chosen, dict):
-        if set(chosen) != {"a", "b"}:
-            raise InputError(f"dataset has the keys {', '.join(chosen)}; give one list for a and one for b.")
-        chosen = chosen[paper]
+    typed = common.get("dataset")
+    if isinstance(typed, dict) and set(typed) != {"a", "b"}:
+        raise InputError(f"dataset has the keys {', '.join(typed)}; give one list for a and one for b.")
+    a, b = (_datasets(common, typed[key] if isinstance(typed, dict) else typed) for key in "ab")
+    chosen = {"a": a, "b": b, "both": [each for each in a if each in b] or a[:1], "either": [*a, *b]}[paper]
 
     profiles = []
-    for typed in chosen if isinstance(chosen, list) and chosen else [chosen]:
-        dataset = Profile.parse(common | ({"dataset": typed} if typed else {})).dataset
+    for dataset in dict.fromkeys(chosen):
         pairs = zip(layers, sections, strict=True)
         merged = reduce(_merge, (each for layer, when in pairs for each in (layer, when.get(dataset, {}))))
-        profiles.append(Profile.parse(merged | {"dataset": dataset}))
+        papers = ["a"] * (dataset in a) + ["b"] * (dataset in b)
+        profiles.append(Profile.parse(merged | {"dataset": dataset, "papers": papers}))
     return profiles
+
+
+def _datasets(settings: Layer, typed: Any) -> list[str]:
+    names = typed if isinstance(typed, list) and typed else [typed]
+    return [Profile.parse(settings | ({"dataset": name} if name else {})).dataset for name in names]
 
 
 def _named_mappings(when: Any) -> dict[str, Layer]:

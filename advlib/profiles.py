@@ -177,5 +177,6 @@ class Profile(Settings):
     seed: Annotated[Natural, Field(lt=2**24)] = 0
     device: str = "auto"
     dpi: Annotated[Count, Field(ge=40, le=600)] = 150
+    papers: tuple[Literal["a", "b"], ...] = ("a", "b")  # those that run on this data set; follows from `dataset`
     a: PaperA
     b: PaperB

@@ -37,3 +37,8 @@ def published_table(name: str, dataset: str) -> Published | None:
     dataset = dataset if dataset in entry else "cifar10"
     table = pd.DataFrame(entry[dataset], columns=entry["columns"])
     return Published(table.assign(eps=table.eps / 255) if "eps" in table else table, dataset, entry.get("note", ""))
+
+
+def published_claim(claim: str) -> str:
+    """What the paper reports for the claim, on CIFAR-10."""
+    return _tables()["claims"][claim]

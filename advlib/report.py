@@ -24,6 +24,7 @@ from advlib.profiles import Profile
 from advlib.project import HOME
 
 HEADLINES = ("A2", "A10", "B2", "B3")
+CLAIM_COLUMNS = ["id", "dataset", "verdict", "claim", "published", "rule", "measured", "verdicts"]
 
 
 class Executed(NamedTuple):
@@ -86,8 +87,9 @@ def write_report(out: Path) -> str:
     """Returns the headline results as text."""
     notebooks = _read_executed(out)
     tables: dict[str, list[pd.DataFrame]] = {}
-    claims, headlines = [], []
-    for notebook in notebooks:
+    claims: dict[tuple[str, str], dict[str, str]] = {}
+    headlines = []
+    for notebook in sorted(notebooks, key=lambda each: each.about["finished"]):  # a later verdict replaces an earlier
         for output in notebook.outputs:
             if "figure" in output:
                 path = out / notebook.path.parent / "figures" / f"{output['figure']}.png"
@@ -98,14 +100,12 @@ def write_report(out: Path) -> str:
                 tables.setdefault(output["table"], []).append(table.assign(dataset=output["dataset"]))
                 headlines += [output["text/plain"]] if output["table"] in HEADLINES else []
             else:
-                claims.append({**output["claim"], "dataset": output["dataset"]})
+                claims |= {(row["id"], row["dataset"]): row for row in output["claims"]}
 
     (out / "tables").mkdir(exist_ok=True)
     for name, parts in tables.items():
         pd.concat(parts).to_csv(out / "tables" / f"{name}.csv", index=False)
-    verdicts = pd.DataFrame(claims, columns=["id", "dataset", "verdict", "claim", "evidence"]).sort_values(
-        ["id", "dataset"]
-    )
+    verdicts = pd.DataFrame([claims[key] for key in sorted(claims)], columns=CLAIM_COLUMNS)
     verdicts.to_csv(out / "claims.csv", index=False, encoding="utf-8-sig")  # so that spreadsheets read the Greek
 
     index = render("index.html", notebooks=notebooks, claims=verdicts.to_dict("records"))
@@ -114,4 +114,6 @@ def write_report(out: Path) -> str:
     lines = [f"{row.id}  {row.dataset}  {row.verdict:9}  {row.claim}" for row in verdicts.itertuples()]
     if "digits" in set(verdicts.dataset):
         lines.append("Digits illustrate the methods; they do not test the papers.")
-    return "\n\n".join(filter(None, [*headlines, "\n".join(lines), f"Report: {(out / 'index.html').resolve()}"]))
+    return "\n\n".join(
+        filter(None, [*sorted(headlines), "\n".join(lines), f"Report: {(out / 'index.html').resolve()}"])
+    )

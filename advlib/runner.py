@@ -55,8 +55,8 @@ class Plan:
     def of(cls, notebooks: Sequence[str], profile: str, changes: Sequence[str]) -> "Plan":
         """Every setting is validated here, before any work."""
         sources = sorted({find_notebook(typed) for typed in notebooks or NOTEBOOKS}, key=lambda path: path.name)
-        profiles = {paper: load_profiles(profile, changes, paper) for paper in "ab"}
-        several = len({each.dataset for group in profiles.values() for each in group}) > 1
+        profiles = {paper: load_profiles(profile, changes, paper) for paper in ("a", "b", "both", "either")}
+        several = len(profiles["either"]) > 1
         steps = [
             Step(source, each, Path(each.dataset if several else "", source.name))
             for source in sources
@@ -70,8 +70,8 @@ class Plan:
     def _outlook(self, todo: Sequence[Job]) -> str:
         costs = [estimate(job, self.store.device) for job in todo]
         seconds, size = sum(cost.seconds for cost in costs), sum(cost.bytes for cost in costs)
-        device = self.store.device
-        return f"{len(todo)} of {len(self.jobs())} jobs to do: about {_duration(seconds)} on {device}, and {in_bytes(size)} of disk."
+        needed = f"about {_duration(seconds)} on {self.store.device}, and {in_bytes(size)} of disk"
+        return f"{len(todo)} of {len(self.jobs())} jobs to do: {needed}."
 
     def dry_run(self) -> None:
         todo = self.store.missing(jobs := self.jobs())

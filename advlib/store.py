@@ -220,12 +220,12 @@ class Work:
                 self._save("state", state)
                 saved = time.monotonic()
 
-    def in_chunks(self, count: int, compute: Callable[[slice], Result]) -> Result:
-        """Tensors with `count` rows, computed and checkpointed a slice at a time."""
+    def in_chunks(self, count: int, compute: Callable[[slice], Result], stage: str = "") -> Result:
+        """Tensors with `count` rows, computed and checkpointed a slice at a time. `stage` names one of many calls."""
         whole: Result = {}
         for first in progress(range(0, count, CHUNK), "chunks"):
             span = slice(first, min(first + CHUNK, count))
-            if not (part := self._load(name := f"{first}-{span.stop}")):
+            if not (part := self._load(name := f"{stage}-{first}-{span.stop}")):
                 part = compute(span)
                 if span.stop < count:
                     self._save(name, part)

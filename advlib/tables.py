@@ -4,13 +4,22 @@ from collections.abc import Mapping
 
 import numpy as np
 import pandas as pd
+import torch
 from scipy.stats import rankdata
 
-from advlib.attackability import best_f1, precision_recall
-from advlib.intervals import percent
+from advlib.attackability import best_f1, precision_recall, setting_labels
+from advlib.intervals import Estimate, bootstrap, percent
 
 BETAS = (0.01, 0.05, 0.1)
 DETECTORS = ["conf-s", "conf-u", "deep"]
+ATTACKS = {"fgsm": "FGSM", "pgd": "PGD", "bim": "BIM", "carlini_wagner": "C&W", "lbfgs": "L-BFGS", "jsma": "JSMA"}
+
+
+def accuracy_table(predictions: pd.DataFrame, by: str) -> pd.DataFrame:
+    return pd.DataFrame(
+        {by: name, "n_images": len(rows), **percent(rows.prediction == rows.label).columns("accuracy")}
+        for name, rows in predictions.groupby(by, sort=False)
+    )
 
 
 def composition_table(samples: pd.DataFrame, untargeted: pd.DataFrame | None = None) -> pd.DataFrame:
@@ -42,6 +51,12 @@ def average_precision(labels: np.ndarray, scores: np.ndarray) -> float:
     return float(np.diff(recall, prepend=0) @ precision)
 
 
+def detection_labels(distances: pd.DataFrame, target: str, kind: str, eps: float) -> dict[str, np.ndarray]:
+    """The four settings' labels, from a frame with a column of distances for each model."""
+    seen, own = torch.tensor(distances.drop(columns=target).to_numpy().T), torch.tensor(distances[target].to_numpy())
+    return {name: column.numpy() for name, column in setting_labels(seen, own, kind=kind, threshold=eps).items()}
+
+
 def detection_table(labels: Mapping[str, np.ndarray], scores: pd.DataFrame) -> pd.DataFrame:
     """Each detector's best F1 in each setting, as in paper B's Table 2, beside what is needed to read it."""
     rows = []
@@ -64,3 +79,19 @@ def detection_table(labels: Mapping[str, np.ndarray], scores: pd.DataFrame) -> p
 def spearman(first: np.ndarray, second: np.ndarray) -> float:
     """Failed attacks are infinite, so they tie for the last rank."""
     return float(np.corrcoef(rankdata([first, second], axis=1))[0, 1])
+
+
+def partial_spearman(first: np.ndarray, second: np.ndarray, control: np.ndarray) -> float:
+    """The rank correlation that remains once what each shares with `control` is taken out."""
+    (_, ab, ac), (_, _, bc), _ = np.corrcoef(rankdata([first, second, control], axis=1))
+    return float((ab - ac * bc) / np.sqrt((1 - ac**2) * (1 - bc**2)))
+
+
+def correlations_with_fgsm(sizes: pd.DataFrame) -> dict[tuple[str, str], Estimate]:
+    """By attack and model, from a row for each model, attack and image."""
+    distances = {key: rows.distance.to_numpy() for key, rows in sizes.groupby(["attack", "model"])}
+    return {
+        (title, model): bootstrap(spearman, distances["fgsm", model], distances[attack, model])
+        for attack, title in list(ATTACKS.items())[1:]
+        for model in sizes.model.unique()
+    }

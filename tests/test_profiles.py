@@ -5,7 +5,8 @@ from advlib import InputError
 from advlib.attackability import KINDS
 from advlib.jobs.common import Fit, Images
 from advlib.jobs.paper_a import Composition
-from advlib.needs import NOTEBOOKS, PlanB, paper_of
+from advlib.needs import NOTEBOOKS, paper_of
+from advlib.plans import PlanB
 from advlib.profile_files import load_profiles
 from advlib.project import HOME
 from advlib.store import Store, in_order
@@ -28,7 +29,7 @@ def test_an_ensemble_is_four_other_seeds_of_the_attacked_recipe(name):
     assert judged
     for job in judged:
         models = [job.attack.model, *job.ensemble]
-        assert len({model.seed for model in models}) == 5
+        assert len({model.seed for model in models}) == (len(models) if job.attack.changing else 5)
         assert len({(model.data, model.architecture, model.recipe) for model in models}) == 1
 
 
@@ -36,8 +37,9 @@ def test_an_ensemble_is_four_other_seeds_of_the_attacked_recipe(name):
 def test_nothing_of_the_target_or_the_test_set_is_upstream_of_a_detector_or_a_threshold(name):
     for profile in load_profiles(name, [], "b"):
         plan = PlanB(profile)
-        thresholds = [plan.threshold(method, kind) for method in ("fgsm", "pgd") for kind in KINDS]
-        upstream = in_order([*thresholds, *map(plan.detector, KINDS)])
+        thresholds = [plan.threshold(method, kind) for method in ("fgsm", "pgd", "auto") for kind in KINDS]
+        detectors = [plan.detector(kind, method) for method in ("fgsm", "auto") for kind in KINDS]
+        upstream = in_order([*thresholds, *detectors])
         assert {job.architecture for job in upstream if isinstance(job, Fit)} == set(profile.b.seen)
         assert {job.part for job in upstream if isinstance(job, Images)} == {"fit", "validation"}
 

@@ -98,7 +98,7 @@ class AuditReport:
         if settings["siblings"]:
             unchanged = (table.adversarial_prediction == table.prediction).sum()
             lines += [
-                f"Attackable for the model and all {settings['siblings']} siblings: {share(table.universally_attackable)}.",
+                f"Attackable for it and all {settings['siblings']} siblings: {share(table.universally_attackable)}.",
                 f"JS_Δ is measured after untargeted PGD-100 at {limit('eps')}, "
                 f"with ρ from the {'audited' if settings['own_reference'] else 'reference'} images.",
                 f"Bugs, with JS_Δ below {settings['bug_below']:g}: {share(table.kind.dropna() == 'bug')}.",

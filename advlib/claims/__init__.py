@@ -7,6 +7,7 @@ the other side, and is otherwise undecided.
 import math
 from dataclasses import dataclass
 
+from advlib.formatting import with_interval
 from advlib.intervals import Estimate
 
 
@@ -29,6 +30,11 @@ class Condition:
         bounds = {">": self.above, "<": self.below}
         return " and ".join(f"{sign} {bound:g}" for sign, bound in bounds.items() if math.isfinite(bound))
 
+    @property
+    def measured(self) -> str:
+        value, low, high, n = self.estimate
+        return f"{with_interval(value, low, high, decimals=1 if abs(value) > 2 else 3)}, n = {n}"
+
 
 @dataclass(frozen=True)
 class Claim:
@@ -40,3 +46,14 @@ class Claim:
     def verdict(self) -> str:
         verdicts = {condition.verdict for condition in self.conditions}
         return "held" if verdicts == {"held"} else "not held" if "not held" in verdicts else "undecided"
+
+    def row(self) -> dict[str, str]:
+        """For claims.csv. `rule`, `measured` and `verdicts` list the conditions in the same order."""
+        return {
+            "id": self.id,
+            "verdict": self.verdict,
+            "claim": self.statement,
+            "rule": "; ".join(f"{each.quantity} {each.requirement}" for each in self.conditions),
+            "measured": "; ".join(each.measured for each in self.conditions),
+            "verdicts": "; ".join(each.verdict for each in self.conditions),
+        }

@@ -1,9 +1,11 @@
 """Paper A's jobs: attacks, what their samples are made of, and data sets derived from a model."""
 
 from dataclasses import dataclass
+from functools import lru_cache, partial
 from typing import Literal
 
 import torch
+from scipy.optimize import brentq
 
 from advlib.attacks.descent import length
 from advlib.attacks.fixed_budget import pgd
@@ -11,9 +13,9 @@ from advlib.attacks.minimum_norm import fmn
 from advlib.attacks.task import random_other_classes
 from advlib.augmentation import Augmentation, augment
 from advlib.derived import match_features
-from advlib.inference import features, logits
+from advlib.inference import features, log_mean_softmax, logits
 from advlib.jobs.common import Data, Fit, Table
-from advlib.js_delta import JSDelta
+from advlib.js_delta import JSDelta, fit_temperature
 from advlib.runtime import mix_seeds, seeded
 from advlib.sharpness import sharpness
 from advlib.store import Job, Result, Work
@@ -26,7 +28,8 @@ class Attack(Job):
     """PGD on every image. With `ensemble` it is Eq 6.
 
     "other class" aims at a random class that is not the prediction, "any class" at any, and "next class" at the
-    true label plus one. "untargeted" moves away from the true label.
+    true label plus one. "untargeted" moves away from the true label. With `changing`, the attack is scaled down
+    until about that share of the predictions change.
     """
 
     model: Fit
@@ -38,8 +41,21 @@ class Attack(Job):
     seed: int
     norm: str = "linf"
     ensemble: tuple[Fit, ...] = ()
+    changing: float | None = None
 
     def compute(self, work: Work) -> Result:
+        if self.changing is None:
+            return self._scaled(work, 1)
+        goal, attack = self.changing, lru_cache(2)(partial(self._scaled, work))
+
+        def excess(scale: float) -> float:
+            share = (attack(scale)["prediction"] != attack(scale)["source"]).double().mean().item() if scale else 0
+            return 0 if abs(share - goal) < 0.015 else share - goal
+
+        scale = brentq(excess, 0, 1, rtol=0.005) if excess(1) > 0 else 1
+        return attack(scale) | {"budget": torch.full_like(attack(scale)["label"], scale * self.eps, dtype=torch.double)}
+
+    def _scaled(self, work: Work, scale: float) -> Result:
         model, (images, labels, classes) = work.get(self.model), work.get(self.data)
         members = [work.get(member) for member in self.ensemble] or None
         sources, count = logits(model, images).argmax(1), len(classes)
@@ -54,9 +70,9 @@ class Attack(Job):
                 model,
                 images[span],
                 labels[span] if targets is None else None,
-                eps=self.eps,
+                eps=scale * self.eps,
                 steps=self.steps,
-                step_size=self.step_size,
+                step_size=scale * self.step_size,
                 norm=self.norm,
                 targets=None if targets is None else targets[span],
                 seed=mix_seeds(self.seed, span.start),
@@ -66,7 +82,7 @@ class Attack(Job):
             return {"prediction": result.predictions} | ({} if targets is None else {"images": result.images})
 
         aims = {} if targets is None else {"target": targets}
-        return {"label": labels, "source": sources, **aims, **work.in_chunks(len(images), attack)}
+        return {"label": labels, "source": sources, **aims, **work.in_chunks(len(images), attack, f"{scale!r}")}
 
 
 @dataclass(frozen=True)
@@ -80,17 +96,40 @@ class Outcome(Table):
 
 
 @dataclass(frozen=True)
+class Calibration(Job):
+    """The temperature that calibrates an ensemble on held-out images, and its mean confidence without and with it."""
+
+    ensemble: tuple[Fit, ...]
+    data: Data
+
+    def compute(self, work: Work) -> Result:
+        images, labels, _ = work.get(self.data)
+        outputs, labels = [logits(work.get(member), images).cpu().double() for member in self.ensemble], labels.cpu()
+        temperature = fit_temperature(outputs, labels)
+        before, after = (log_mean_softmax([each / t for each in outputs]).exp().max(1) for t in (1, temperature))
+        shares = {
+            "accuracy": before.indices == labels,
+            "confidence_before": before.values,
+            "confidence_after": after.values,
+        }
+        return {"temperature": temperature} | {name: 100 * each.double().mean().item() for name, each in shares.items()}
+
+
+@dataclass(frozen=True)
 class Composition(Table):
     """An attack's outcome with JS_Δ, which is missing where the prediction did not change."""
 
     attack: Attack
     ensemble: tuple[Fit, ...]
     reference: Data
+    calibration: Calibration | None = None
 
     def compute(self, work: Work) -> Result:
         columns, clean = work.get(self.attack), work.get(self.attack.data).images.cpu()
         adversarial, before, after = columns.pop("images"), columns["source"], columns["prediction"]
-        metric = JSDelta([work.get(member) for member in self.ensemble], *work.get(self.reference)[:2])
+        members = [work.get(member) for member in self.ensemble]
+        temperature = work.get(self.calibration)["temperature"] if self.calibration else 1
+        metric = JSDelta(members, *work.get(self.reference)[:2], temperature=temperature)
         changed = before != after
         values = torch.full(changed.shape, torch.nan, dtype=torch.float64)
         values[changed] = metric(clean[changed], before[changed], adversarial[changed], after[changed])

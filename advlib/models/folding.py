@@ -3,6 +3,7 @@
 import copy
 from collections import Counter
 from collections.abc import Callable
+from typing import Any
 
 import torch
 from torch import Tensor, fx, nn
@@ -17,11 +18,11 @@ def folded(model: nn.Module, probe: Tensor, call: Callable[[nn.Module, Tensor], 
         return model
     try:
         twin = copy.deepcopy(model)
+        layers: dict[str, Any] = dict(twin.named_modules())
         for convolution, norm in _foldable_pairs(twin):
-            fused = fuse_conv_bn_eval(twin.get_submodule(convolution), twin.get_submodule(norm))  # type: ignore[type-var]
-            twin.set_submodule(convolution, fused)
+            twin.set_submodule(convolution, fuse_conv_bn_eval(layers[convolution], layers[norm]))
             twin.set_submodule(norm, nn.Identity())
-        twin.requires_grad_(False).to(memory_format=torch.channels_last)  # type: ignore[call-overload]
+        twin.requires_grad_(False).to(memory_format=torch.channels_last)
         with torch.no_grad():
             expected, actual = call(model, probe), call(twin, probe)
     except Exception:  # the user's code cannot be copied, traced, or run channels-last

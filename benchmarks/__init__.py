@@ -1,0 +1,1 @@
+"""Speed, measured. See docs/speed.md."""

@@ -1,0 +1,54 @@
+"""Timing, and the networks that the benchmarks attack."""
+
+import os
+import runpy
+import time
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import pandas as pd
+import torch
+from torch import nn
+
+from advlib.jobs.common import Fit, Images
+from advlib.plans import PlanA, PlanB
+from advlib.profile_files import load_profiles
+from advlib.runtime import pick_device
+from advlib.store import Store
+from advlib.training import Recipe
+
+DEVICE = pick_device()
+RESULTS = Path(__file__).parent / "results" / DEVICE.type
+
+
+def timed(work: Callable[[], Any], enough: float = 4) -> tuple[float, Any]:
+    """The best of up to three runs, stopping after `enough` seconds. A GPU gets all three, to leave compilation out."""
+    times: list[float] = []
+    while len(times) < 3 and (sum(times) < enough or DEVICE.type == "cuda"):
+        started = time.perf_counter()
+        result = work()
+        if DEVICE.type != "cpu":
+            torch.accelerator.synchronize()
+        times.append(time.perf_counter() - started)
+    return min(times), result
+
+
+def network(name: str) -> nn.Module:
+    """None of these but resnet20 took part in tuning the search."""
+    if name in ("resnet20", "resnet32"):
+        load = runpy.run_path(str(Path(os.environ["ADVLIB_TEST_REFERENCE"], "resnets.py")))["load"]
+        return load(int(name[-2:])).to(DEVICE)
+    hardened = Recipe(epochs=4, adversary={"eps": 4 / 255, "steps": 2, "relative_step": 0.625})  # type: ignore[arg-type]
+    jobs = {
+        "standard": PlanB(load_profiles("laptop")[0]).target,
+        "adversarial": Fit(Images("cifar10", "train", 20_000), "small_pooled", hardened, seed=0),
+        "resnet18": PlanA(load_profiles("gpu")[0]).model("standard"),
+    }
+    return Store().get(jobs[name])
+
+
+def record(name: str, table: pd.DataFrame) -> None:
+    RESULTS.mkdir(parents=True, exist_ok=True)
+    table.to_csv(RESULTS / f"{name}.csv", index=False, float_format="%.4g")
+    print(table.to_string(index=False, float_format="{:.4g}".format))
