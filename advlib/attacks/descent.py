@@ -8,7 +8,6 @@ from torch import Tensor
 
 from advlib.errors import unknown
 
-ORDERS = {"linf": torch.inf, "l2": 2, "l1": 1, "l0": 0}
 DUAL = {"linf": "l1", "l2": "l2"}
 
 TensorMap = Callable[[Tensor], Tensor]
@@ -24,9 +23,12 @@ def per_image(values: Tensor) -> Tensor:
 
 
 def length(vectors: Tensor, norm: str) -> Tensor:
-    if norm == "linf":  # several times faster than vector_norm on a CPU
+    """L∞ and L1 are spelt out, since `vector_norm` is several times slower for them on a CPU."""
+    if norm == "linf":
         return vectors.abs().flatten(1).amax(1)
-    return torch.linalg.vector_norm(vectors.flatten(1), ORDERS[norm], dim=1)
+    if norm == "l1":
+        return vectors.abs().flatten(1).sum(1)
+    return torch.linalg.vector_norm(vectors.flatten(1), {"l2": 2, "l0": 0}[norm], dim=1)
 
 
 def steepest(gradient: Tensor, norm: str) -> Tensor:

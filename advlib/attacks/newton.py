@@ -13,7 +13,7 @@ from torch import Tensor
 
 from advlib.attacks.descent import DUAL, gradient_of, length, per_image, steepest
 from advlib.attacks.minimum_norm import cosine, shrink_norm
-from advlib.attacks.search import Search, signed_distance
+from advlib.attacks.search import Search, keep_where, signed_distance
 
 
 class Tuning(NamedTuple):
@@ -27,7 +27,8 @@ class Tuning(NamedTuple):
 
 TUNING = {"linf": Tuning(20, 4.0, 0.2, 0.3, 0.7, 0.3), "l2": Tuning(10, 2.3, 0.17, 0.15, 0.3, 0.6)}
 TEMPERATURE = 0.27  # at first, as a share of the clean margin
-TINY = 1e-20
+SETTLED = 2e-3  # an image retires once its estimate moves by less than this share
+TINY, HUGE = 1e-20, 1e30
 
 
 @dataclass
@@ -39,6 +40,7 @@ class _State:
     temperature: Tensor
     radius: Tensor
     direction: Tensor
+    velocity: Tensor  # how the point moves with the radius: the direction, less the pixels at their limit
     momentum: Tensor
     crossing: Tensor  # the latest estimate of the distance
 
@@ -49,23 +51,36 @@ class _State:
         return self.images.addcmul(self.direction, per_image(self.radius)).clamp_(0, 1)
 
 
+class _Estimates:
+    """Each image's most promising direction, and where along it the boundary should be."""
+
+    def __init__(self, search: Search, ceiling: float) -> None:
+        self.score = torch.full_like(search.distance, torch.inf)
+        self.crossing, self.direction = torch.full_like(self.score, ceiling), torch.zeros_like(search.best)
+
+    def update(self, state: _State, overshoot: Tensor) -> None:
+        score = state.crossing + 2 * overshoot**2 / state.radius  # a long extrapolation counts for less
+        better = score < self.score[state.which]
+        for kept, new in ((self.score, score), (self.crossing, state.crossing), (self.direction, state.direction)):
+            keep_where(better, new, kept, state.which)
+
+
 def _dot(a: Tensor, b: Tensor) -> Tensor:
-    return (a * b).sum((1, 2, 3))
+    return torch.linalg.vecdot(a.flatten(1), b.flatten(1))
 
 
 def _movable(vector: Tensor, x: Tensor) -> Tensor:
     """The vector without the parts that point out of the pixel range."""
-    return vector * (x != (vector > 0))
+    return vector.clamp(x.ceil().mul_(-HUGE), (1 - x).ceil_().mul_(HUGE))
 
 
 def follow_boundary(search: Search, steps: int | None, ceiling: float) -> None:
-    norm, images, tuning = search.norm, search.task.images, TUNING[search.norm]
+    task, norm, tuning = search.task, search.norm, TUNING[search.norm]
     steps = max(steps or tuning.steps, 2)
-    zeros, still = torch.zeros_like(search.distance), torch.zeros_like(images)
-    temperature = -TEMPERATURE * search.task.lead(search.clean_logits)
-    state = _State(search.everything, images, temperature, zeros, still, still, zeros)
-    best_score, best_crossing, best_direction = zeros + torch.inf, zeros + ceiling, still.clone()
-    task, x = search.task, images.clone()
+    zeros, still = torch.zeros_like(search.distance), torch.zeros_like(task.images)
+    temperature = -TEMPERATURE * task.lead(search.clean_logits)
+    state = _State(search.everything, task.images, temperature, zeros, still, still, still, zeros)
+    estimates, x = _Estimates(search, ceiling), task.images.clone()
 
     for step in range(steps):
         logits = task.model.step(x.requires_grad_(), exact=True)
@@ -73,44 +88,48 @@ def follow_boundary(search: Search, steps: int | None, ceiling: float) -> None:
         smooth = task.smooth_lead(logits / heat[:, None]) * heat
         if step == 0:
             class_weights = gradient_of(smooth, logits, keep_graph=True)
-        gradient, lead, x = task.gradient(smooth, x), task.lead(logits).detach(), x.detach()
+        gradient = task.gradient(smooth, x).contiguous()
+        x, logits = x.detach(), logits.detach()
+        lead = task.lead(logits)
 
         if step == 0:
             search.clean_gradient = gradient
         else:
             if step == 1:
-                search.retry(_acted_linearly(search, class_weights, x, logits.detach()), _aim_at_nearest_class)
-            search.offer(x, logits, state.which)
-            overshoot = lead / _dot(gradient, _movable(state.direction, x)).clamp_min(TINY)
-            crossing = state.radius - overshoot
-            score = crossing + 2 * overshoot**2 / state.radius  # a long extrapolation counts for less
-            better = score < best_score[state.which]
-            for best, new in ((best_score, score), (best_crossing, crossing), (best_direction, state.direction)):
-                best[state.which] = new.where(better.view(-1, *[1] * (new.ndim - 1)), best[state.which])
-            settled = (crossing - state.crossing).abs() + overshoot.abs() < 1e-3 * crossing
-            state.crossing = crossing
+                search.retry(_acted_linearly(search, class_weights, x, logits), _aim_at_nearest_class)
+            overshoot = lead / _dot(gradient, state.velocity).clamp_min(TINY)
+            before, state.crossing = state.crossing, state.radius - overshoot
+            settled = (state.crossing - before).abs() + overshoot.abs() < SETTLED * state.crossing
+            estimates.update(state, overshoot)
         if step == steps - 1:
+            search.offer(x, logits, state.which)
             break
 
-        pull = _movable(gradient, state.images if norm == "linf" else x)
-        state.momentum = tuning.momentum * state.momentum + pull / per_image(length(pull, DUAL[norm]) + TINY)
-        size = cosine(tuning.first_step, tuning.last_step, max(step - 1, 0), max(steps - 2, 1))
-        state.direction = _turned(state, x, size, norm) if step else steepest(pull, norm)
-
-        moved = state.point()
-        slope = _dot(gradient, _movable(state.direction, moved)).clamp_min(TINY)
-        radius = state.radius - (lead + tuning.trust * _dot(gradient, moved - x)) / slope
-        radius = radius.clamp(state.radius / 2, state.radius * 2) if step else 0.7 * radius
-        state.radius = radius.clamp(1e-7, ceiling)
-
+        _advance(state, x, gradient, lead, norm, step, steps)
+        state.radius.clamp_(1e-7, ceiling)
         if step > tuning.cooling * steps and step % 2:  # not at every step, since a GPU has to stop for it
+            search.offer(x, logits, state.which)
             state, task = state[~settled], task[~settled]
             if not len(state.which):
                 break
         x = state.point()
 
-    _confirm(search, best_direction, best_crossing.clamp(1e-7, ceiling), ceiling)
+    _confirm(search, estimates.direction, estimates.crossing.clamp(1e-7, ceiling), ceiling)
     search.retry(search.distance.isinf(), lambda rest: shrink_norm(rest, steps=100))
+
+
+def _advance(state: _State, x: Tensor, gradient: Tensor, lead: Tensor, norm: str, step: int, steps: int) -> None:
+    tuning = TUNING[norm]
+    pull = _movable(gradient, state.images if norm == "linf" else x)
+    state.momentum = (pull / per_image(length(pull, DUAL[norm]) + TINY)).add_(state.momentum, alpha=tuning.momentum)
+    size = cosine(tuning.first_step, tuning.last_step, max(step - 1, 0), max(steps - 2, 1))
+    state.direction = _turned(state, x, size, norm) if step else steepest(pull, norm)
+
+    moved = state.point()
+    state.velocity = _movable(state.direction, moved)
+    expected = lead + tuning.trust * _dot(gradient, moved - x)
+    radius = state.radius - expected / _dot(gradient, state.velocity).clamp_min(TINY)
+    state.radius = radius.clamp(state.radius / 2, state.radius * 2) if step else 0.7 * radius
 
 
 def _turned(state: _State, x: Tensor, size: float, norm: str) -> Tensor:

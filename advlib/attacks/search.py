@@ -18,6 +18,11 @@ RIVALS = 9  # how many classes `class_slopes` measures
 Probe = Callable[[Tensor, Tensor], Tensor]  # (indices into the batch, one size each) -> candidate images
 
 
+def keep_where(better: Tensor, new: Tensor, kept: Tensor, which: Tensor) -> None:
+    """Write the better rows of `new` into the rows `which` of `kept`. Unlike a mask, this never stops a GPU."""
+    kept.index_copy_(0, which, new.where(better.view(-1, *[1] * (new.ndim - 1)), kept.index_select(0, which)))
+
+
 class Search:
     """Keeps the closest adversarial point that has been offered for each image."""
 
@@ -47,8 +52,8 @@ class Search:
         fooled = task.lead(task.model(candidates) if logits is None else logits) > self.clearance[which]
         distance = length(candidates - task.images, self.norm)
         better = fooled & (distance < self.distance[which])
-        self.distance[which] = distance.where(better, self.distance[which])
-        self.best[which] = candidates.where(per_image(better), self.best[which])
+        keep_where(better, distance, self.distance, which)
+        keep_where(better, candidates, self.best, which)
         return fooled
 
     def bisect(self, probe: Probe, low: Tensor, high: Tensor) -> None:
@@ -63,7 +68,7 @@ class Search:
 
     def along(self, direction: Tensor) -> Probe:
         images = self.task.images
-        return lambda which, size: images[which].addcmul_(direction[which], per_image(size)).clamp_(0, 1)
+        return lambda which, size: images.index_select(0, which).addcmul_(direction.index_select(0, which), per_image(size)).clamp_(0, 1)
 
     def retry(self, rows: Tensor, explore: Callable[["Search"], None]) -> None:
         """Search afresh for the images in the mask `rows`."""
