@@ -54,7 +54,9 @@ def min_perturbation(
             too_far = search.distance > ceiling
             search.best[too_far] = search.task.images[too_far]
         elif method == "fgsm":
-            _first_success(search, search.along(steepest(search.clean_gradient, norm).contiguous()), ceiling, ratio=2**0.25)
+            _first_success(
+                search, search.along(steepest(search.clean_gradient, norm).contiguous()), ceiling, ratio=2**0.25
+            )
         else:
             _first_success(search, _iterated(search, steps or 8, seed if method == "pgd" else None), ceiling, ratio=2)
 

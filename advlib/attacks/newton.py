@@ -12,12 +12,12 @@ import torch
 from torch import Tensor
 
 from advlib.attacks.descent import DUAL, gradient_of, length, per_image, steepest
-from advlib.attacks.minimum_norm import cosine, shrink_norm
+from advlib.attacks.minimum_norm import shrink_norm
 from advlib.attacks.search import Search, keep_where, signed_distance
 
 
 class Tuning(NamedTuple):
-    steps: int
+    steps: int  # at most
     first_step: float  # of the direction; it decays to `last_step`
     last_step: float
     momentum: float
@@ -25,9 +25,10 @@ class Tuning(NamedTuple):
     cooling: float  # the share of the steps during which several rival classes are mixed
 
 
-TUNING = {"linf": Tuning(20, 4.0, 0.2, 0.3, 0.7, 0.3), "l2": Tuning(10, 2.3, 0.17, 0.15, 0.3, 0.6)}
+TUNING = {"linf": Tuning(28, 4.0, 0.2, 0.3, 0.7, 0.3), "l2": Tuning(12, 2.3, 0.17, 0.15, 0.3, 0.6)}
 TEMPERATURE = 0.27  # at first, as a share of the clean margin
-SETTLED = 2e-3  # an image retires once its estimate moves by less than this share
+# An image whose estimate moves by only this share in a step goes through the schedule twice as fast, or faster still.
+SETTLED, HURRY = 4e-3, 2.5
 TINY, HUGE = 1e-20, 1e30
 
 
@@ -38,6 +39,7 @@ class _State:
     which: Tensor
     images: Tensor
     temperature: Tensor
+    clock: Tensor  # from 0 to 1 over the schedule
     radius: Tensor
     direction: Tensor
     velocity: Tensor  # how the point moves with the radius: the direction, less the pixels at their limit
@@ -79,12 +81,12 @@ def follow_boundary(search: Search, steps: int | None, ceiling: float) -> None:
     steps = max(steps or tuning.steps, 2)
     zeros, still = torch.zeros_like(search.distance), torch.zeros_like(task.images)
     temperature = -TEMPERATURE * task.lead(search.clean_logits)
-    state = _State(search.everything, task.images, temperature, zeros, still, still, still, zeros)
+    state = _State(search.everything, task.images, temperature, zeros, zeros, still, still, still, zeros)
     estimates, x = _Estimates(search, ceiling), task.images.clone()
 
     for step in range(steps):
         logits = task.model.step(x.requires_grad_(), exact=True)
-        heat = (state.temperature * max(1 - step / steps / tuning.cooling, 1e-3)).clamp_min(TINY)
+        heat = (state.temperature * (1 - state.clock / tuning.cooling).clamp_min(1e-3)).clamp_min(TINY)
         smooth = task.smooth_lead(logits / heat[:, None]) * heat
         if step == 0:
             class_weights = gradient_of(smooth, logits, keep_graph=True)
@@ -99,17 +101,18 @@ def follow_boundary(search: Search, steps: int | None, ceiling: float) -> None:
                 search.retry(_acted_linearly(search, class_weights, x, logits), _aim_at_nearest_class)
             overshoot = lead / _dot(gradient, state.velocity).clamp_min(TINY)
             before, state.crossing = state.crossing, state.radius - overshoot
-            settled = (state.crossing - before).abs() + overshoot.abs() < SETTLED * state.crossing
+            change = (state.crossing - before).abs() / state.crossing.abs()
+            state.clock = state.clock + (1 + (SETTLED / change).nan_to_num(0).clamp_max(HURRY)) / (steps - 2 or 1)
             estimates.update(state, overshoot)
         if step == steps - 1:
             search.offer(x, logits, state.which)
             break
 
-        _advance(state, x, gradient, lead, norm, step, steps)
+        _advance(state, x, gradient, lead, norm, first=step == 0)
         state.radius.clamp_(1e-7, ceiling)
-        if step > tuning.cooling * steps and step % 2:  # not at every step, since a GPU has to stop for it
+        if step > steps // 3 and step % 2:  # not at every step, since a GPU has to stop for it
             search.offer(x, logits, state.which)
-            state, task = state[~settled], task[~settled]
+            state, task = state[state.clock < 1], task[state.clock < 1]
             if not len(state.which):
                 break
         x = state.point()
@@ -118,27 +121,28 @@ def follow_boundary(search: Search, steps: int | None, ceiling: float) -> None:
     search.retry(search.distance.isinf(), lambda rest: shrink_norm(rest, steps=100))
 
 
-def _advance(state: _State, x: Tensor, gradient: Tensor, lead: Tensor, norm: str, step: int, steps: int) -> None:
+def _advance(state: _State, x: Tensor, gradient: Tensor, lead: Tensor, norm: str, *, first: bool) -> None:
     tuning = TUNING[norm]
     pull = _movable(gradient, state.images if norm == "linf" else x)
     state.momentum = (pull / per_image(length(pull, DUAL[norm]) + TINY)).add_(state.momentum, alpha=tuning.momentum)
-    size = cosine(tuning.first_step, tuning.last_step, max(step - 1, 0), max(steps - 2, 1))
-    state.direction = _turned(state, x, size, norm) if step else steepest(pull, norm)
+    decay = (1 + (torch.pi * state.clock.clamp_max(1)).cos()) / 2
+    size = per_image(tuning.last_step + (tuning.first_step - tuning.last_step) * decay)
+    state.direction = steepest(pull, norm) if first else _turned(state, x, size, norm)
 
     moved = state.point()
     state.velocity = _movable(state.direction, moved)
     expected = lead + tuning.trust * _dot(gradient, moved - x)
     radius = state.radius - expected / _dot(gradient, state.velocity).clamp_min(TINY)
-    state.radius = radius.clamp(state.radius / 2, state.radius * 2) if step else 0.7 * radius
+    state.radius = 0.7 * radius if first else radius.clamp(state.radius / 2, state.radius * 2)
 
 
-def _turned(state: _State, x: Tensor, size: float, norm: str) -> Tensor:
+def _turned(state: _State, x: Tensor, size: Tensor, norm: str) -> Tensor:
     if norm == "l2":
         reached = (x - state.images) / per_image(state.radius)
-        return steepest(reached.add_(steepest(state.momentum, "l2"), alpha=size), "l2")
+        return steepest(reached.addcmul_(steepest(state.momentum, "l2"), size), "l2")
     # A soft sign: pixels whose gradient keeps changing its mind move less.
     scale = per_image(length(state.momentum, "l1") / x[0].numel() + TINY)
-    return state.direction.add((state.momentum / scale).clamp_(-1.5, 1.5), alpha=size).clamp_(-1, 1)
+    return state.direction.addcmul((state.momentum / scale).clamp_(-1.5, 1.5), size).clamp_(-1, 1)
 
 
 def _acted_linearly(search: Search, class_weights: Tensor, x: Tensor, logits: Tensor) -> Tensor:

@@ -68,7 +68,9 @@ class Search:
 
     def along(self, direction: Tensor) -> Probe:
         images = self.task.images
-        return lambda which, size: images.index_select(0, which).addcmul_(direction.index_select(0, which), per_image(size)).clamp_(0, 1)
+        return lambda which, size: (
+            images.index_select(0, which).addcmul_(direction.index_select(0, which), per_image(size)).clamp_(0, 1)
+        )
 
     def retry(self, rows: Tensor, explore: Callable[["Search"], None]) -> None:
         """Search afresh for the images in the mask `rows`."""
