@@ -70,7 +70,7 @@ def _show(axis: Axes, images: Tensor, title: str, columns: int = 1, rows: int = 
     tiles = torch.ones(rows * columns, channels, height + 1, width + 1)
     tiles[: len(images), :, :height, :width] = images[: len(tiles)].cpu()
     sheet = tiles.view(rows, columns, *tiles.shape[1:]).permute(0, 3, 1, 4, 2).flatten(2, 3).flatten(0, 1)
-    axis.imshow(sheet[:-1, :-1], cmap="gray", vmin=0, vmax=1, interpolation="nearest")
+    axis.imshow(sheet[:-1, :-1].numpy(), cmap="gray", vmin=0, vmax=1, interpolation="nearest")
     axis.set_axis_off()
     axis.set_title(title, parse_math=False)
 
@@ -102,7 +102,7 @@ def attack(model: nn.Module, metric: JSDelta, data: Split, eps: float) -> Explor
             for offset, label, colour, row_values in zip(
                 (0.2, -0.2), ("before", "after"), (plots.GREY, plots.RED), values, strict=True
             ):
-                axis.barh(np.arange(len(shown)) + offset, row_values[shown], 0.4, color=colour, label=label)
+                axis.barh(np.arange(len(shown)) + offset, row_values[shown].numpy(), 0.4, color=colour, label=label)
             axis.set(title=title, xlim=(0, 1), xlabel="probability")
             axis.set_yticks(range(len(shown)), [data.classes[label] for label in shown], parse_math=False)
         axes[4].legend(loc="lower right")

@@ -71,7 +71,7 @@ def gallery(
         for axis in axes:
             axis.set(xticks=[], yticks=[], frame_on=False)
         for axis, image in zip(axes, images, strict=False):
-            axis.imshow(image.permute(1, 2, 0).cpu(), cmap="gray", vmin=0, vmax=1, interpolation="nearest")
+            axis.imshow(image.permute(1, 2, 0).cpu().numpy(), cmap="gray", vmin=0, vmax=1, interpolation="nearest")
         for axis, text in zip(axes, captions.get(name, ()), strict=False):
             axis.set_xlabel(text, fontsize=9, parse_math=False)
         axes[0].set_ylabel(name, rotation=0, ha="right", va="center")

@@ -5,12 +5,12 @@ from itertools import product
 import numpy as np
 import pandas as pd
 import pytest
-from scipy.stats import spearmanr
+from scipy.stats import rankdata, spearmanr
 
 from advlib.claims import Claim, Condition, paper_a, paper_b
 from advlib.formatting import readable
 from advlib.intervals import Estimate, bootstrap, percent
-from advlib.tables import composition_table, spearman
+from advlib.tables import composition_table, partial_spearman, spearman
 
 N = 200
 RAMP = (np.arange(N) + 0.5) / N
@@ -146,3 +146,10 @@ def test_composition_counts_changed_samples_and_scores_true_labels():
     shares = table.loc[0, ["random_target_accuracy", "n_changed", "below_0.01", "below_0.05", "below_0.1"]]
     assert shares.tolist() == pytest.approx([50, 3, 100 / 3, 100 / 3, 200 / 3])
     assert readable(table).loc[1, ["eps", "below_0.1"]].tolist() == ["2/255", "–"]
+
+
+def test_the_partial_correlation_is_that_of_the_rank_residuals():
+    noise = np.random.default_rng(0).normal(size=(3, 100))
+    first, second, control = ranks = rankdata(noise + noise[2], axis=1)
+    residuals = [each - np.polyval(np.polyfit(control, each, 1), control) for each in (first, second)]
+    assert partial_spearman(*ranks) == pytest.approx(np.corrcoef(residuals)[0, 1])

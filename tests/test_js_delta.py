@@ -8,6 +8,7 @@ from torch import nn
 
 import advlib
 from advlib import InputError
+from advlib.js_delta import fit_temperature
 
 # A model whose probabilities are its image's pixels.
 ECHO = Wrapped(nn.Flatten(), after=lambda x: x.clamp_min(1e-30).log())
@@ -71,3 +72,11 @@ def test_the_ensemble_averages_probabilities_not_logits():
     mirrored = Wrapped(ECHO, after=lambda z: 2 * z.flip(1))
     metric = advlib.JSDelta([ECHO, mirrored], as_images([0.9, 0.1], [0.1, 0.9]), [0, 1])
     assert metric.probabilities(as_images([0.75, 0.25]))[0].tolist() == pytest.approx([0.425, 0.575])
+
+
+def test_the_temperature_that_calibrates():
+    """Three labels in four agree with a logit gap of 2 ln 3, which promises nine in ten."""
+    logits = torch.tensor([[2 * math.log(3), 0]]).double().expand(4, 2)
+    assert fit_temperature([logits], torch.tensor([0, 0, 0, 1])) == pytest.approx(2, rel=1e-4)
+    metric = advlib.JSDelta([ECHO], as_images([0.9, 0.1]), [0], temperature=2)
+    assert metric.probabilities(as_images([0.9, 0.1]))[0].tolist() == pytest.approx([0.75, 0.25])

@@ -38,3 +38,7 @@ def test_memory_is_flat_in_steps_and_beyond_inputs_and_results_in_images(call):
 
 def test_jsma_with_100_classes_stays_under_4_gb():
     assert peak_mb("assert advlib.jsma(model, images, max_fraction=0.02).images.shape == images.shape", 340) < 4000
+
+
+def test_an_audit_of_10000_cifar_sized_images_stays_under_3_gb():
+    assert peak_mb("assert len(advlib.audit(model, images).table) == 10_000", 10_000) < 3000

@@ -130,3 +130,12 @@ def test_derived_sets_carry_their_targets_labels(tmp_path):
 def test_the_validation_images_are_kept_from_the_classifiers(tmp_path):
     fit, validation = (Store(tmp_path).get(Images("digits", part)).images for part in ("fit", "validation"))
     assert (len(fit), len(validation), len(torch.cat([fit, validation]).unique(dim=0))) == (1038, 259, 1297)
+
+
+def test_an_attack_can_be_scaled_to_change_a_given_share(tmp_path):
+    fit = Fit(Images("digits", "train"), "tiny_plain", Recipe(epochs=3), seed=0)
+    result = Store(tmp_path).get(
+        Attack(fit, Images("digits", "test", 200), "other class", 0.5, 5, 0.2, 0, changing=0.4)
+    )
+    assert (result["prediction"] != result["source"]).float().mean() == pytest.approx(0.4, abs=0.015)
+    assert 0 < result["budget"][0] < 0.5
