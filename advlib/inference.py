@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from functools import cached_property
 from itertools import chain
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -67,8 +68,8 @@ class Prepared:
         return folded(self.module, self.place(self._probe), call_for_logits)
 
     def place(self, images: Tensor) -> Tensor:
-        """A copy, since a model may normalise its input in place."""
-        return images.to(self.device, self.dtype, copy=True)
+        """A copy, since a model may normalise its input in place, and in the one memory layout that all code expects."""
+        return images.to(self.device, self.dtype, copy=True, memory_format=torch.contiguous_format)
 
     def __call__(self, images: Tensor) -> Tensor:
         """Logits of one batch from the fast copy."""
@@ -154,12 +155,14 @@ def without_tf32(device: torch.device) -> Iterator[None]:
     if device.type != "cuda":
         yield
         return
-    convolutions = torch.backends.cudnn.conv  # type: ignore[attr-defined]
-    before, convolutions.fp32_precision = convolutions.fp32_precision, "ieee"
+    cudnn: Any = torch.backends.cudnn
+    before = cudnn.conv.fp32_precision, cudnn.rnn.fp32_precision
+    cudnn.allow_tf32 = False  # the old switch keeps the new ones in step; the reverse makes it unreadable
     try:
         yield
     finally:
-        convolutions.fp32_precision = before
+        cudnn.allow_tf32 = before[0] == "tf32"
+        cudnn.conv.fp32_precision, cudnn.rnn.fp32_precision = before
 
 
 @contextmanager

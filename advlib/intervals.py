@@ -53,5 +53,6 @@ def bootstrap(statistic: Callable[..., Any], *arrays: np.ndarray) -> Estimate:
 
 
 def by_seed(frame: pd.DataFrame, values: pd.Series) -> np.ndarray:
-    """`values` as an array of (groups, seeds, images), for a frame in that order, as `Run.gather` returns them."""
-    return values.to_numpy().reshape(-1, frame.seed.nunique() if "seed" in frame else 1, frame.image.nunique())
+    """`values` as an array of (groups, seeds, images). Each seed's groups keep the order that they have in `frame`."""
+    seeds = frame.seed if "seed" in frame else np.zeros(len(frame))
+    return np.stack([part.to_numpy().reshape(-1, frame.image.nunique()) for _, part in values.groupby(seeds)], 1)

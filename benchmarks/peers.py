@@ -59,7 +59,7 @@ def contenders(work: str, model: nn.Module, x: Tensor, y: Tensor, eps: float) ->
             norm = WORK[work][0]
             field = {
                 "advlib": ours(advlib.min_perturbation, norm=norm),
-                **{f"advlib, {n} steps": ours(advlib.min_perturbation, norm=norm, steps=n) for n in (6, 14, 40)},
+                **{f"advlib, {n} steps": ours(advlib.min_perturbation, norm=norm, steps=n) for n in (8, 18, 60)},
                 "advlib FMN-100": ours(advlib.fmn, norm=norm),
                 "adv-lib FMN-100": partial(adv_lib.fmn, model, x, y, 2 if norm == "l2" else math.inf, steps=100),
                 "foolbox FMN-100": fool((kinds.L2FMNAttack if norm == "l2" else kinds.LInfFMNAttack)(steps=100)),
@@ -145,6 +145,9 @@ if __name__ == "__main__":
     for name in arguments.networks:
         count = arguments.images or (64 if "resnet" in name and DEVICE.type == "cpu" else 256)
         works = [work for work in arguments.work if work != "JSMA" or name == arguments.networks[0]]
-        record(f"peers_{name}", compare(name, count, works))
+        table = compare(name, count, works)
+        if (earlier := RESULTS / f"peers_{name}.csv").exists():  # work that was not asked for keeps its rows
+            table = pd.concat([table, pd.read_csv(earlier).query("work not in @works")])
+        record(f"peers_{name}", table)
     if {"minimum L∞", "minimum L2"} <= set(arguments.work):
         plot()

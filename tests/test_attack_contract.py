@@ -170,9 +170,14 @@ def test_a_misclassified_image_needs_no_attack(attack):
     assert attack in FIXED_BUDGET.values() or (result.distance == 0).all()
 
 
-def test_black_white_and_channels_last_images_stay_valid(attack):
+def test_the_memory_layout_does_not_matter(attack):
+    permuted = grey_images().contiguous(memory_format=torch.channels_last)
+    assert_same(attack(linear(), permuted), attack(linear(), grey_images()))
+
+
+def test_black_and_white_images_stay_valid(attack):
     images = torch.randint(2, (4, 3, 6, 6), generator=generator(0)).float()
     images[0], images[1] = 0, 1
-    result = attack(linear(), images.contiguous(memory_format=torch.channels_last))
+    result = attack(linear(), images)
     assert 0 <= result.images.min() <= result.images.max() <= 1
     assert torch.equal(result.predictions, advlib.logits(linear(), result.images).argmax(1))

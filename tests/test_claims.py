@@ -9,7 +9,7 @@ from scipy.stats import rankdata, spearmanr
 
 from advlib.claims import Claim, Condition, paper_a, paper_b
 from advlib.formatting import readable
-from advlib.intervals import Estimate, bootstrap, percent
+from advlib.intervals import Estimate, bootstrap, by_seed, percent
 from advlib.tables import composition_table, partial_spearman, spearman
 
 N = 200
@@ -74,7 +74,7 @@ def a8(effect):
 def a9(effect):
     rows = frame(set=["D_rand", "D_rand⊥"])
     right = rows.u < 0.15 + 0.1 * effect * np.where(rows.set == "D_rand", 1, -1)
-    return paper_a.generalisation(rows.assign(prediction=right), classes=10)
+    return paper_a.generalisation(rows.assign(label=rows.image % 10, prediction=(rows.image % 10).where(right, -1)))
 
 
 def detection(effect):
@@ -153,3 +153,14 @@ def test_the_partial_correlation_is_that_of_the_rank_residuals():
     first, second, control = ranks = rankdata(noise + noise[2], axis=1)
     residuals = [each - np.polyval(np.polyfit(control, each, 1), control) for each in (first, second)]
     assert partial_spearman(*ranks) == pytest.approx(np.corrcoef(residuals)[0, 1])
+
+
+@pytest.mark.parametrize("order", [("seed", "fraction"), ("fraction", "seed")])
+def test_seeds_get_their_own_axis_whichever_key_comes_first(order):
+    rows = frame(**{name: {"seed": [0, 1, 2], "fraction": [10, 20]}[name] for name in order})
+    assert by_seed(rows, rows.seed + rows.fraction)[..., 0].tolist() == [[10, 11, 12], [20, 21, 22]]
+
+
+def test_a_constant_answer_does_not_generalise_on_unbalanced_classes():
+    rows = frame(set=["D_rand"]).assign(label=lambda d: (d.image % 10).where(d.u > 0.3, 1), prediction=1)
+    assert paper_a.generalisation(rows).verdict != "held"

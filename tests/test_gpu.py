@@ -7,6 +7,8 @@ from helpers import ATTACKS, Wrapped, grey_images, linear
 import advlib
 from advlib import acceleration
 from advlib.attacks.descent import length
+from advlib.cli import main
+from advlib.inference import without_tf32
 
 needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA GPU")
 DEVICES = ["cpu", pytest.param("cuda", marks=needs_gpu)]
@@ -82,3 +84,15 @@ def test_the_batch_shrinks_when_memory_runs_out(attack):
 
     shrunk, plain = attack(Wrapped(linear(), before=limited), grey_images()), attack(linear(), grey_images())
     torch.testing.assert_close(shrunk.distance, plain.distance, rtol=5e-3, atol=0)
+
+
+def test_tf32_is_switched_off_and_back():
+    with without_tf32(torch.device("cuda")):
+        assert not torch.backends.cudnn.allow_tf32
+    assert torch.backends.cudnn.allow_tf32
+
+
+@needs_gpu
+@pytest.mark.slow
+def test_every_notebook_runs_on_the_gpu(tmp_path):
+    assert main(["run", "--set=device=cuda", "--set=a.attacked_seeds=1", f"--out={tmp_path}"]) == 0

@@ -139,3 +139,13 @@ def test_an_attack_can_be_scaled_to_change_a_given_share(tmp_path):
     )
     assert (result["prediction"] != result["source"]).float().mean() == pytest.approx(0.4, abs=0.015)
     assert 0 < result["budget"][0] < 0.5
+
+
+def test_the_defaults_that_keys_leave_out_do_not_change():
+    """If one has to, raise the version of every job that trains."""
+    assert Recipe(adversary={}).model_dump() == {
+        "epochs": 10, "batch_size": 128, "learning_rate": 0.1, "momentum": 0.9, "weight_decay": 5e-4,
+        "schedule": "cosine", "milestones": (), "decay": 0.1, "sam_radius": 0, "mixed_precision": True,
+        "augmentation": {"shift": 0, "flip": False, "degrees": 0, "jitter": 0},
+        "adversary": {"eps": 8 / 255, "steps": 7, "relative_step": 0.2},
+    }  # fmt: skip

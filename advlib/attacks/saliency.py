@@ -41,7 +41,7 @@ def jsma(
 def _change_pairs(search: Search, theta: float, pairs: int) -> None:
     task, which = search.task, search.everything
     aims = without(search.clean_logits, task.labels).argmax(1) if task.targets is None else task.targets
-    values = task.images.flatten(1).clone(memory_format=torch.contiguous_format)
+    values = task.images.flatten(1).clone()
     unused = values < 1 if theta > 0 else values > 0
     for remaining in range(pairs, -1, -1):
         x = values[which].view(-1, *task.images.shape[1:]).requires_grad_()

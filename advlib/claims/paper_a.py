@@ -23,7 +23,11 @@ def _exceeds(
     quantity: str, statistic: Callable[[np.ndarray], float], column: str, more: pd.DataFrame, less: pd.DataFrame
 ) -> Condition:
     arrays = (by_seed(frame, frame[column]) for frame in (more, less))
-    return Condition(quantity, bootstrap(lambda a, b: statistic(a) - statistic(b), *arrays), above=0)
+    estimate = bootstrap(lambda a, b: statistic(a) - statistic(b), *arrays)
+    counted = min(
+        frame.image[frame[column].notna()].nunique() for frame in (more, less)
+    )  # images behind the rarer side
+    return Condition(quantity, estimate._replace(n=counted), above=0)
 
 
 def _split(frame: pd.DataFrame, column: str, *values: object) -> list[pd.DataFrame]:
@@ -67,9 +71,10 @@ def bugs_are_sharper(rows: pd.DataFrame) -> Claim:
     arrays = [by_seed(rows, rows[column]) for column in ("js_delta", "loss_rise", "clean_loss_rise")]
     over_highest = bootstrap(lambda js, rise, _: quarter(js, rise, 1) - quarter(js, rise, -1), *arrays)
     over_clean = bootstrap(lambda js, rise, clean: quarter(js, rise, 1) - clean.mean(), *arrays)
+    counted = rows.image[rows.js_delta <= rows.js_delta.quantile(0.25)].nunique()
     conditions = [
-        Condition("loss rise: lowest JS_Δ quarter − highest", over_highest, above=0),
-        Condition("loss rise: lowest JS_Δ quarter − clean images", over_clean, above=0),
+        Condition("loss rise: lowest JS_Δ quarter − highest", over_highest._replace(n=counted), above=0),
+        Condition("loss rise: lowest JS_Δ quarter − clean images", over_clean._replace(n=counted), above=0),
     ]
     return Claim("A4", "Bugs sit in sharper minima.", conditions)
 
@@ -112,9 +117,14 @@ def resemblance(rows: pd.DataFrame) -> Claim:
     return Claim("A8", "D_R′ looks like its sources, as D_NR does, not like its targets.", conditions)
 
 
-def generalisation(predictions: pd.DataFrame, classes: int) -> Claim:
+def chance(labels: pd.Series) -> float:
+    """The accuracy of always answering the most common class. SVHN's classes are not equally common."""
+    return 100 * labels.value_counts(normalize=True).max()
+
+
+def generalisation(predictions: pd.DataFrame) -> Claim:
     conditions = []
     for name, rows in predictions.groupby("set", sort=False):
-        bound = {"below" if "⊥" in name else "above": 100 / classes + 5}
+        bound = {"below" if "⊥" in name else "above": chance(rows.label) + 5}
         conditions.append(Condition(f"test accuracy from {name}", percent(rows.prediction == rows.label), **bound))
     return Claim("A9", "D_NR, D_rand and D_det generalise; the ⊥ sets do not.", conditions)

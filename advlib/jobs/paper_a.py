@@ -82,7 +82,7 @@ class Attack(Job):
             return {"prediction": result.predictions} | ({} if targets is None else {"images": result.images})
 
         aims = {} if targets is None else {"target": targets}
-        return {"label": labels, "source": sources, **aims, **work.in_chunks(len(images), attack, f"{scale!r}")}
+        return {"label": labels, "source": sources.cpu(), **aims, **work.in_chunks(len(images), attack, f"{scale!r}")}
 
 
 @dataclass(frozen=True)
