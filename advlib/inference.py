@@ -68,7 +68,7 @@ class Prepared:
         return folded(self.module, self.place(self._probe), call_for_logits)
 
     def place(self, images: Tensor) -> Tensor:
-        """A copy, since a model may normalise its input in place, and in the one memory layout that all code expects."""
+        """A copy, since a model may normalise its input in place, in the one layout that all code expects."""
         return images.to(self.device, self.dtype, copy=True, memory_format=torch.contiguous_format)
 
     def __call__(self, images: Tensor) -> Tensor:
