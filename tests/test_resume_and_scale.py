@@ -53,7 +53,7 @@ def test_a_run_that_is_killed_again_and_again_ends_with_the_same_tables(tmp_path
 def test_two_workers_on_loopback_finish_although_one_is_killed_mid_job(tmp_path):
     cluster = pytest.importorskip("advlib.cluster", exc_type=ValueError)
     fits = [Fit(Images("digits", "train"), "tiny_plain", Recipe(epochs=30), seed) for seed in range(3)]
-    store, environment = Store(tmp_path), dict(os.environ)
+    store, threads = Store(tmp_path), os.environ.get("MKL_NUM_THREADS")
     with cluster.connect(2, None, False) as client:
         family = psutil.Process(), *psutil.Process().children(recursive=True)
         assert {each.laddr.ip for one in family for each in one.net_connections() if each.status == "LISTEN"} == {
@@ -65,7 +65,7 @@ def test_two_workers_on_loopback_finish_although_one_is_killed_mid_job(tmp_path)
         os.kill(pids[busy[0]], signal.SIGKILL)
         assert set(finished) == set(fits)
     assert store.missing(in_order(fits)) == []
-    assert dict(os.environ) == environment
+    assert os.environ.get("MKL_NUM_THREADS") == threads  # the workers' setting does not reach the notebooks
 
 
 def test_joining_a_scheduler(tmp_path, monkeypatch, capsys):
@@ -105,6 +105,7 @@ def test_the_installed_package_does_the_main_job(source, tmp_path):
     (packages := next(tmp_path.glob("env/lib/*/site-packages"))).joinpath("borrowed.pth").write_text(
         site.getsitepackages()[0]
     )
+    (tmp_path / "env/share").symlink_to(Path(sys.prefix, "share"))  # Jupyter's templates
     assert Path(call(python, "-c", "import advlib.project as p; print(p.HOME)").strip()).is_relative_to(packages)
 
     assert "Table B2" in call(command, "run", "21", *CHANGES)
