@@ -15,7 +15,9 @@ def as_tensor(values: Any, name: str) -> Tensor:
     try:
         return values.detach() if isinstance(values, Tensor) else torch.from_numpy(np.array(values))
     except (TypeError, ValueError):
-        raise InputError(f"{name} must be a tensor or an array of numbers, not {type(values).__name__}.") from None
+        raise InputError(
+            f"{name} must be a tensor or an array of numbers, not {getattr(values, 'dtype', type(values).__name__)}."
+        ) from None
 
 
 def check_images(images: Any, name: str = "images") -> Tensor:

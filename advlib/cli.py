@@ -88,10 +88,13 @@ def _parser() -> argparse.ArgumentParser:
     add("--device", help="default: CUDA, else MPS, else the CPU")
     add("--out", type=Path, default=Path("audit"), metavar="DIR", help="default: audit")
 
-    add = command("cache", _cache, "list or prune the store of computed results")
-    add("action", nargs="?", choices=["list", "prune"], default="list")
-    add("names", nargs="*", metavar="KEY|KIND", help="only these, such as Attack")
-    add("--older-than", type=float, metavar="DAYS", help="only entries computed more than DAYS ago")
+    cache = commands.add_parser("cache", help="list or prune the store of computed results")
+    cache.set_defaults(command=_cache, action="list", names=[], older_than=None)
+    actions = cache.add_subparsers(dest="action", metavar="list|prune")
+    for action in ("list", "prune"):
+        add = actions.add_parser(action).add_argument
+        add("names", nargs="*", metavar="KEY|KIND", help="only these, such as Attack")
+        add("--older-than", type=float, metavar="DAYS", help="only entries computed more than DAYS ago")
     add("--all", action="store_true", help="prune everything")
 
     add = command("init", _init, "copy the notebooks and profiles into a folder, to edit them")

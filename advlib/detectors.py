@@ -1,6 +1,5 @@
 """Paper B's detectors of attackable and robust images: the deep one, and confidence as its baseline."""
 
-import math
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, Self
@@ -31,7 +30,7 @@ def confidence(models: Sequence[nn.Module], images: Tensor) -> Tensor:
 
 def calibration_split(count: int, seed: int) -> tuple[Tensor, Tensor]:
     """The rows that train a detector, and the fifth that is kept to fit α."""
-    order = torch.randperm(count, generator=torch.Generator().manual_seed(seed))
+    order = torch.randperm(count, generator=torch.Generator().manual_seed(int(seed)))
     return order[count // 5 :], order[: count // 5]
 
 
@@ -93,36 +92,39 @@ class Detector:
         if not self.heads:
             raise InputError("This detector has not been fitted; call fit first.")
         alpha = torch.tensor(self.alpha, dtype=torch.float64)
-        return {**self.heads.state_dict(), "alpha": alpha, "models": _weight_norms(self.models)}
+        return {**self.heads.state_dict(), "alpha": alpha}
 
     @classmethod
     def from_state(cls, state: dict[str, Tensor], models: Sequence[nn.Module]) -> Self:
-        detector, state = cls(models), dict(state)
-        expected, actual = state.pop("models"), _weight_norms(detector.models)
-        if expected.shape != actual.shape or not torch.allclose(expected, actual, rtol=1e-7):
-            raise InputError("The detector was fitted on other models; pass the same ones, in the same order.")
-        detector.alpha = state.pop("alpha").item()
+        detector = cls(models)
+        detector.alpha = state["alpha"].item()
         with torch.device("meta"):
-            detector.heads.extend(_Head(len(state[f"{index}.0.bias"])) for index in range(len(expected)))
-        detector.heads.load_state_dict(state, assign=True)
+            detector.heads.extend(_Head(len(state[f"{index}.0.bias"])) for index in range(len(detector.models)))
+        detector.heads.load_state_dict({name: state[name] for name in detector.heads.state_dict()}, assign=True)
         return detector
 
     def save(self, path: str | Path) -> None:
         """Write a safetensors file. The seen models are not in it: `load` takes them and checks that they match."""
         Path(path).parent.mkdir(parents=True, exist_ok=True)
-        save_file(self.state(), path)
+        save_file({**self.state(), "models": _fingerprints(self.models)}, path)
 
     @classmethod
     def load(cls, path: str | Path, models: Sequence[nn.Module]) -> Self:
         try:
-            return cls.from_state(load_file(path), models)
+            state, actual = load_file(path), _fingerprints(check_members(models, "models"))
+            if state["models"].shape != actual.shape or not torch.allclose(state["models"], actual, rtol=1e-7):
+                raise InputError("The detector was fitted on other models; pass the same ones, in the same order.")
+            return cls.from_state(state, models)
         except (OSError, SafetensorError, KeyError) as error:
             raise InputError(f"{path} holds no detector ({error}); pass a file that Detector.save wrote.") from error
 
 
-def _weight_norms(models: Sequence[nn.Module]) -> Tensor:
-    norms = [math.hypot(*(weight.cpu().double().norm().item() for weight in model.parameters())) for model in models]
-    return torch.tensor(norms, dtype=torch.float64)
+def _fingerprints(models: Sequence[nn.Module]) -> Tensor:
+    """The summed norms of each model's weights and statistics, which survive a change of device or layout."""
+    states = ([each for each in model.state_dict().values() if each.is_floating_point()] for model in models)
+    return torch.stack(
+        [torch.stack([each.cpu().double().nan_to_num(0, 0, 0).norm() for each in state]).sum() for state in states]
+    )
 
 
 def _fit_alpha(probabilities: Tensor, universal: Tensor) -> float:

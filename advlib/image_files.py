@@ -1,7 +1,5 @@
 """Users' own images: a folder of class folders, or an .npz file."""
 
-import os
-import zipfile
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -50,13 +48,13 @@ class ImageFiles:
     crop: float = 1
 
     @classmethod
-    def of(cls, paths: Sequence[Path], side: int | None = None, channels: int = 3, crop: float = 1) -> "ImageFiles":
+    def of(cls, paths: Sequence[Path], side: int | None = None, crop: float = 1) -> "ImageFiles":
         """Without `side`, all images take the most common size. Every header is read, so a bad file fails now."""
         common = Counter(map(_upright_size, paths)).most_common(1)[0][0]
         size = (side, side) if side else common
         if max(size) > MAX_SIDE:
             raise InputError(f"Images of {size[0]}×{size[1]} exceed {MAX_SIDE} a side; give the model's input --size.")
-        return cls(paths, size, channels, crop)
+        return cls(paths, size, crop=crop)
 
     def __len__(self) -> int:
         return len(self.paths)
@@ -78,10 +76,16 @@ class ImageFiles:
             return np.asarray(_fit(image.convert("L" if self.channels == 1 else "RGB"), self.size, self.crop))
 
 
+def _walk(folder: Path, above: frozenset[Path]) -> Iterator[Path]:
+    """Follows links, but not back into a folder that it is already in."""
+    if (real := folder.resolve()) not in above:
+        for path in folder.iterdir():
+            yield from _walk(path, above | {real}) if path.is_dir() else [path]
+
+
 def find_images(folder: Path) -> tuple[list[Path], list[str] | None, int]:
     """The image files, each one's class folder if there are such, and how many other files were passed over."""
-    inside = (Path(root, name) for root, _, names in os.walk(folder, followlinks=True) for name in names)
-    relative = sorted(path.relative_to(folder) for path in inside)
+    relative = sorted(path.relative_to(folder) for path in _walk(folder, frozenset()))
     visible = [path for path in relative if not any(part.startswith((".", "__MACOSX")) for part in path.parts)]
     found = [path for path in visible if path.suffix.lower() in SUFFIXES]
     if not found:
@@ -96,18 +100,17 @@ def find_images(folder: Path) -> tuple[list[Path], list[str] | None, int]:
     )
 
 
-def read_npz(path: Path) -> tuple[Tensor, Tensor | None]:
+def read_npz(path: Path, labelled: bool = True) -> tuple[Tensor, Tensor | None]:
     """Arrays `images` and optionally `labels` (or `x` and `y`): bytes or floats in [0, 1], NCHW, NHWC or NHW."""
     try:
         with np.load(path) as file:
-            arrays = {name.lower(): file[name] for name in file}
-    except (OSError, ValueError, TypeError, EOFError, zipfile.BadZipFile) as error:
+            names = {name.lower(): name for name in file}
+            wanted = ("images", "x"), ("labels", "y") if labelled else ()
+            pixels, labels = (next((file[names[n]] for n in either if n in names), None) for either in wanted)
+    except Exception as error:  # zip, zlib and NumPy each have their own errors for a damaged file
         raise InputError(f"{path} is not an .npz file of numbers; write it with numpy.savez(images=...).") from error
-    pixels, labels = (
-        next((arrays[n] for n in names if n in arrays), None) for names in (("images", "x"), ("labels", "y"))
-    )
-    if pixels is None or (labels is None and len(arrays) > 1):
-        raise InputError(f"{path} holds the arrays {', '.join(arrays)}; name them images and labels.")
+    if pixels is None or (labelled and labels is None and len(names) > 1):
+        raise InputError(f"{path} holds the arrays {', '.join(names)}; name them images and labels.")
     images = as_tensor(pixels, "images")
     if images.ndim == 3:
         images = images[:, None]

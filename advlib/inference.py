@@ -3,13 +3,14 @@
 import copy
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from functools import cached_property
 from itertools import chain
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.nn.parameter import is_lazy
 
 from advlib import acceleration
 from advlib.checks import check_images, check_whole
@@ -36,25 +37,30 @@ def call_for_logits(model: nn.Module, images: Tensor) -> Tensor:
 
 
 def call_for_features(model: nn.Module, images: Tensor) -> Tensor:
-    """The penultimate representation: what the last linear layer to run receives."""
+    """The penultimate representation: the input of the linear layer that makes the logits."""
     if isinstance(model, Classifier):  # needs no hooks, which would stop compilation
         return model.features(images)
-    received: list[Tensor] = []
+    calls: list[tuple[Tensor, Tensor]] = []
     with ExitStack() as hooks:
         for layer in model.modules():
             if isinstance(layer, nn.Linear):
-                hooks.enter_context(layer.register_forward_pre_hook(lambda _, inputs: received.append(inputs[0])))
-        model(images)
-    if not received:
-        raise InputError("The model has no nn.Linear layer to take features from; end it with one.")
-    return received[-1].flatten(1)
+                hooks.enter_context(layer.register_forward_hook(lambda _, x, output: calls.append((x[0], output))))
+        result = call_for_logits(model, images)
+    # Failing the very tensor, the last of its shape: the logits may have been scaled since.
+    heads = [x for x, output in calls if output is result] or [x for x, output in calls if output.shape == result.shape]
+    if not heads:
+        raise InputError(
+            "No nn.Linear makes the model's logits; to read features, end it with one and do not script it."
+        )
+    return heads[-1].flatten(1)
 
 
 class Prepared:
     """A model that is ready to run. Made by `prepared`."""
 
     def __init__(self, model: nn.Module, images: Tensor, batch_size: int | None) -> None:
-        weights = [tensor for tensor in chain(model.parameters(), model.buffers()) if tensor.is_floating_point()]
+        tensors = chain(model.parameters(), model.buffers())
+        weights = [tensor for tensor in tensors if not is_lazy(tensor) and tensor.is_floating_point()]
         like = weights[0] if weights else images
         self.device, self.dtype = like.device, torch.promote_types(like.dtype, torch.float32)
         if any(weight.itemsize < 4 or weight.is_inference() for weight in weights):
@@ -109,13 +115,27 @@ class Prepared:
                 torch.cat(parts) if parts else call(self.module, self.place(images.new_zeros(1, *images.shape[1:])))[:0]
             )
 
-    def checked_logits(self, images: Tensor) -> Tensor:
+    def first_contact(self, call: acceleration.Call, images: Tensor) -> Tensor:
+        """`apply`, for images that the model has not yet shown that it can take."""
         try:
-            result = self.apply(call_for_logits, images)
-        except RuntimeError as error:
-            cause = str(error).partition("\n")[0]
+            return self.apply(call, images)
+        except InputError:
+            raise
+        except Exception as error:  # the user's own code
+            cause = ": ".join([type(error).__name__, *str(error).strip().splitlines()[-1:]])
             shape = tuple(images.shape)
             raise InputError(f"The model failed on images of shape {shape} ({cause}); check that they fit.") from error
+
+    def check_repeatable(self) -> None:
+        first, second = (self.apply(call_for_logits, self._probe).nan_to_num(neginf=0) for _ in range(2))
+        if (first - second).abs().max() > 1e-4 * first.abs().max():
+            raise InputError(
+                "The model gives different logits for the same image, so success cannot be judged; "
+                "switch its dropout or noise off in eval mode."
+            )
+
+    def checked_logits(self, images: Tensor) -> Tensor:
+        result = self.first_contact(call_for_logits, images)
         if result.isnan().any() or result.isposinf().any():
             raise InputError("The model returned NaN or infinite logits; check its weights.")
         if len(result) and _are_probabilities(result):
@@ -140,8 +160,9 @@ def _are_probabilities(rows: Tensor) -> bool:
 @contextmanager
 def in_mode(model: nn.Module, *, training: bool) -> Iterator[None]:
     """Afterwards every submodule is back in the mode that it had."""
-    modes = [(module, module.training) for module in model.modules()]
-    model.train(training)
+    modes = [(module, module.training) for module in model.modules() if hasattr(module, "training")]
+    with suppress(NotImplementedError):  # an exported model's mode is fixed, as is a frozen one's
+        model.train(training)
     try:
         yield
     finally:
@@ -210,7 +231,7 @@ def logits(model: nn.Module, images: Tensor, *, batch_size: int | None = None) -
 
 
 def features(model: nn.Module, images: Tensor, *, batch_size: int | None = None) -> Tensor:
-    """The input of the model's last linear layer, one row per image."""
+    """The input of the linear layer that makes the logits, one row per image."""
     images = check_images(images)
     with prepared(model, images, batch_size) as ready:
-        return ready.apply(call_for_features, images).to(images.device)
+        return ready.first_contact(call_for_features, images).to(images.device)

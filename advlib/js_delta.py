@@ -81,7 +81,7 @@ class JSDelta:
         self.classes = self.probabilities(clean_images[:1]).shape[1]
         labels = check_labels(clean_labels, len(clean_images), self.classes, "clean_labels").cpu()
 
-        order = torch.randperm(len(labels), generator=torch.Generator().manual_seed(seed))
+        order = torch.randperm(len(labels), generator=torch.Generator().manual_seed(int(seed)))
         chosen = {label: order[labels[order] == label][:per_class] for label in labels.unique().tolist()}
         self._outputs = {label: self.probabilities(clean_images[rows]) for label, rows in chosen.items()}
         self._rho: dict[tuple[int, int], float] = {}  # measured on demand: 1,000 classes make half a million pairs

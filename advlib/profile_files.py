@@ -11,6 +11,7 @@ from advlib import project
 from advlib.data import DATASETS
 from advlib.errors import InputError, unknown
 from advlib.profiles import Profile
+from advlib.settings import as_list
 
 Layer = dict[str, Any]
 
@@ -19,7 +20,9 @@ class _Loader(yaml.SafeLoader):
     def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> Any:
         """PyYAML would let the second of two equal keys replace the first, with all that is under it."""
         names = [key.value for key, _ in node.value]
-        for index, (key, _) in enumerate(node.value):
+        for index, (key, value) in enumerate(node.value):
+            if value.value == "":  # a forgotten value would be null, which means all images
+                raise yaml.MarkedYAMLError(problem=f"{key.value} has no value", problem_mark=key.start_mark)
             if key.value in names[:index]:
                 raise yaml.MarkedYAMLError(problem=f"{key.value} is given twice", problem_mark=key.start_mark)
         return super().construct_mapping(node, deep)
@@ -95,17 +98,18 @@ def load_profiles(name: str, changes: Iterable[str] = (), paper: str = "a") -> l
     a, b = (_datasets(common, typed[key] if isinstance(typed, dict) else typed) for key in "ab")
     chosen = {"a": a, "b": b, "both": [each for each in a if each in b] or a[:1], "either": [*a, *b]}[paper]
 
-    profiles = []
-    for dataset in dict.fromkeys(chosen):
+    def on(dataset: str) -> Profile:
         pairs = zip(layers, sections, strict=True)
         merged = reduce(_merge, (each for layer, when in pairs for each in (layer, when.get(dataset, {}))))
-        papers = ["a"] * (dataset in a) + ["b"] * (dataset in b)
-        profiles.append(Profile.parse(merged | {"dataset": dataset, "papers": papers}))
-    return profiles
+        return Profile.parse(merged | {"dataset": dataset, "papers": ["a"] * (dataset in a) + ["b"] * (dataset in b)})
+
+    for dataset in {name for when in sections for name in when}:
+        on(dataset)  # a mistake is named even in a section that this run does not use
+    return [on(dataset) for dataset in dict.fromkeys(chosen)]
 
 
 def _datasets(settings: Layer, typed: Any) -> list[str]:
-    names = typed if isinstance(typed, list) and typed else [typed]
+    names = as_list(typed) or [None]
     return [Profile.parse(settings | ({"dataset": name} if name else {})).dataset for name in names]
 
 

@@ -8,7 +8,7 @@ from advlib.data import DATASETS
 from advlib.detectors import PAPER_RECIPE
 from advlib.errors import InputError, unknown
 from advlib.models import ARCHITECTURES
-from advlib.settings import Budget, Count, Natural, NonNegative, Positive, Proportion, Settings
+from advlib.settings import LIST, Budget, Count, Natural, NonNegative, Positive, Proportion, Settings
 from advlib.training import Adversary, Recipe
 
 
@@ -21,18 +21,10 @@ def _one_of(kind: str, valid: list[str]) -> AfterValidator:
     return AfterValidator(check)
 
 
-def _listed(value: Any) -> Any:
-    """A list may be typed without brackets, as in `1/255, 3/255`."""
-    if isinstance(value, str):
-        return [part.strip() for part in value.split(",")]
-    return value if isinstance(value, list | tuple) else [value]
-
-
 def _over(default: Recipe) -> BeforeValidator:
     return BeforeValidator(lambda given: default.model_dump() | given if isinstance(given, dict) else given)
 
 
-LIST = BeforeValidator(_listed)
 ASCENDING = AfterValidator(lambda values: tuple(sorted(set(values))))
 Dataset = Annotated[
     str, BeforeValidator(lambda name: str(name).lower().replace("-", "")), _one_of("data set", DATASETS)

@@ -49,7 +49,7 @@ def seeded(seed: int, device: torch.device | None = None) -> Iterator[None]:
     """Seed torch's global generators inside the block, and put them back afterwards."""
     accelerators = [device] if device and device.type != "cpu" else []
     with torch.random.fork_rng(accelerators, device_type=accelerators[0].type if accelerators else "cuda"):
-        torch.default_generator.manual_seed(seed)
+        torch.default_generator.manual_seed(int(seed))
         for accelerator in accelerators:
             state = torch.Generator(accelerator).manual_seed(seed).get_state()
             torch.get_device_module(accelerator).set_rng_state(state, accelerator)

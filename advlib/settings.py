@@ -31,6 +31,14 @@ def _pixel_units(value: Any) -> Any:
     return value
 
 
+def as_list(value: Any) -> Any:
+    """A list may be typed without brackets, as in `1/255, 3/255`."""
+    if isinstance(value, str):
+        return [part.strip() for part in value.split(",")]
+    return value if isinstance(value, list | tuple) else [value]
+
+
+LIST = BeforeValidator(as_list)
 Natural = Annotated[int, Field(ge=0, lt=2**31), BeforeValidator(_not_boolean)]
 Count = Annotated[int, Field(ge=1, le=1_000_000), BeforeValidator(_not_boolean)]
 NonNegative = Annotated[float, Field(ge=0, allow_inf_nan=False), BeforeValidator(_number)]

@@ -4,7 +4,7 @@ import math
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import partial
-from typing import Any, Literal
+from typing import Annotated, Any, Literal
 
 import torch
 import torch.nn.functional as F
@@ -18,7 +18,7 @@ from advlib.checks import check_images, check_labels, check_whole
 from advlib.errors import InputError
 from advlib.inference import call_for_logits, in_mode, logits
 from advlib.runtime import mix_seeds, progress, seeded
-from advlib.settings import Budget, Count, NonNegative, Positive, Proportion, Settings
+from advlib.settings import LIST, Budget, Count, NonNegative, Positive, Proportion, Settings
 
 WARM_UP = 0.15  # the share of the "cosine" schedule over which the rate rises
 
@@ -38,7 +38,7 @@ class Recipe(Settings):
     momentum: Proportion = 0.9
     weight_decay: NonNegative = 5e-4
     schedule: Literal["cosine", "steps"] = "cosine"
-    milestones: tuple[Count, ...] = ()  # under "steps", the rate is multiplied by `decay` after these epochs
+    milestones: Annotated[tuple[Count, ...], LIST] = ()  # the epochs after which "steps" multiplies the rate by `decay`
     decay: Proportion = 0.1
     augmentation: Augmentation = Augmentation()
     sam_radius: NonNegative = 0  # SAM's ρ; 0 is plain SGD
@@ -53,6 +53,7 @@ class Recipe(Settings):
         return self.learning_rate * min(done / WARM_UP, 1) * (1 + math.cos(math.pi * cooled)) / 2
 
 
+@torch.inference_mode(False)
 def train(model: nn.Module, images: Tensor, labels: Tensor, *, seed: int = 0, **recipe: Any) -> nn.Module:
     """Train `model` in place, and return it in eval mode. The keywords are the fields of `Recipe`."""
     settings = Recipe.parse(recipe)
@@ -90,6 +91,7 @@ def run_epochs(
     for name, tensor in (resume or {}).items():
         state[name].copy_(tensor)
 
+    finite = [tensor for tensor in state.values() if tensor.isfinite().all()]  # a mask may hold infinities
     forward = partial(accelerated, call_for_logits, model, mixed_precision=recipe.mixed_precision)
     batches = math.ceil(len(inputs) / recipe.batch_size)
     for epoch in progress(range(int(state["epochs"]), recipe.epochs), "training"):
@@ -109,7 +111,7 @@ def run_epochs(
                         F.cross_entropy(forward(batch), labels[rows]).backward()
                 optimiser.step()
         optimiser.zero_grad()
-        if not all(tensor.isfinite().all() for tensor in state.values()):
+        if not all(tensor.isfinite().all() for tensor in finite):
             raise InputError(f"The training loss turned NaN in epoch {epoch + 1}; lower learning_rate.")
         state["epochs"] += 1
         yield state

@@ -181,3 +181,8 @@ def test_black_and_white_images_stay_valid(attack):
     result = attack(linear(), images)
     assert 0 <= result.images.min() <= result.images.max() <= 1
     assert torch.equal(result.predictions, advlib.logits(linear(), result.images).argmax(1))
+
+
+def test_a_model_that_is_random_in_eval_mode_is_refused(attack):
+    with pytest.raises(InputError, match="different logits for the same image"):
+        attack(Wrapped(linear(), before=nn.functional.dropout), grey_images())

@@ -1,5 +1,3 @@
-import copy
-
 import numpy as np
 import pandas as pd
 import pytest
@@ -82,10 +80,11 @@ def test_pictures_are_judged_again_after_rounding():
 @pytest.mark.parametrize(
     ("options", "message"),
     [
-        ({"ensemble": [copy.deepcopy(linear(3))]}, "is in the ensemble"),
+        ({"ensemble": [linear(3).double()]}, "is in the ensemble"),
         ({"ensemble": [linear(4)]}, "3 classes and its siblings 4"),
         ({"eps": 8}, "8/255"),
         ({"attackable": 0.2, "robust": 0.1}, "swap them"),
+        ({"class_names": dict(enumerate("abc"))}, "in a list"),
         ({"class_names": ["a"]}, "give 3"),
     ],
 )
@@ -139,6 +138,7 @@ def test_the_command_gives_one_answer_for_a_folder_an_npz_and_a_named_set(projec
         (["nets:nett", "digits"], "has no nett()"),
         (["netz:net", "digits"], "No module named 'netz'"),
         (["0.pt", "digits"], "give weights with --weights"),
+        (["nets:net", "digits", "--weights", ""], "no weights file"),
         (["nets:net", "fotos"], "no data at fotos"),
         (["nets:net", "classes.txt"], "not an .npz file"),
         (["nets:net", "digits", "--eps", "much"], "write a number"),

@@ -1,3 +1,5 @@
+import copy
+
 import numpy as np
 import pandas as pd
 import pytest
@@ -65,8 +67,11 @@ def test_the_detector_learns_and_averages_eq9(detector, digits):
 def test_a_saved_detector_scores_the_same_and_knows_its_models(detector, digit_models, digits, tmp_path):
     detector.save(path := tmp_path / "detector.safetensors")
     assert torch.equal(advlib.Detector.load(path, digit_models[:2]).score(digits[0]), detector.score(digits[0]))
-    with pytest.raises(InputError, match="other models"):
-        advlib.Detector.load(path, digit_models[1:])
+    shifted = copy.deepcopy(digit_models[:2])
+    shifted[0].body[0][1].running_mean += 1
+    for others in (digit_models[1:], shifted):
+        with pytest.raises(InputError, match="other models"):
+            advlib.Detector.load(path, others)
     path.write_text("<html>")
     with pytest.raises(InputError, match="holds no detector"):
         advlib.Detector.load(path, digit_models[:2])

@@ -94,6 +94,7 @@ def test_an_ordinary_folder(tmp_path):
     Image.new("RGBA", (8, 8), (0, 0, 0, 0)).save(tmp_path / "dog/clear.png")
     for stray in ("notes.txt", "cat/Thumbs.db", "cat/._1.JPG", ".DS_Store"):
         (tmp_path / stray).write_text("no image")
+    (tmp_path / "cat/again").symlink_to(tmp_path)
     paths, folders, skipped = find_images(tmp_path)
     assert (folders, skipped) == (["cat", "cat", "dog", "dog"], 2)
     assert torch.equal(ImageFiles.of(paths)[:], torch.ones(4, 3, 8, 8))
@@ -125,3 +126,4 @@ def test_npz_labels_under_another_name_are_not_ignored(tmp_path):
     np.savez(tmp_path / "a.npz", images=GREY[None], targets=[2])
     with pytest.raises(InputError, match="name them images and labels"):
         read_npz(tmp_path / "a.npz")
+    assert read_npz(tmp_path / "a.npz", labelled=False)[1] is None

@@ -1,7 +1,7 @@
 import pytest
 import torch
 import torchvision
-from helpers import generator
+from helpers import Wrapped, generator, grey_images, linear
 from torch import nn
 
 import advlib
@@ -92,3 +92,24 @@ def test_the_device_is_automatic_and_can_be_set(monkeypatch):
     assert (pick_device().type, pick_device("cpu").type) == ("meta", "cpu")
     with pytest.raises(advlib.InputError, match="'gpu' is not available"):
         pick_device("gpu")
+
+
+def test_features_come_from_the_layer_that_makes_the_logits():
+    images, side_head = grey_images(), nn.Linear(2, 2)
+    with_side_head = nn.ModuleList([linear(), side_head])
+    with_side_head.forward = lambda x: (z := with_side_head[0](x), side_head(z))
+    for model in (with_side_head, Wrapped(linear(), after=lambda z: z / 2)):
+        assert torch.equal(advlib.features(model, images), images.flatten(1))
+    conv_head = nn.Sequential(linear(4), nn.Unflatten(1, (4, 1, 1)), nn.Conv2d(4, 3, 1), nn.Flatten())
+    with pytest.raises(advlib.InputError, match=r"No nn\.Linear makes"):
+        advlib.features(conv_head, images)
+
+
+def test_an_exported_model_is_attacked_like_its_source():
+    exported = torch.export.export(linear(), (grey_images(),), dynamic_shapes=[{0: torch.export.Dim("n")}]).module()
+    assert torch.equal(*(advlib.fgsm(model, grey_images(), eps=0.1).images for model in (exported, linear())))
+
+
+def test_any_error_of_the_model_is_one_sentence():
+    with pytest.raises(advlib.InputError, match=r"shape \(4, 3, 32, 32\) \(ValueError: expected 2D"):
+        advlib.logits(nn.BatchNorm1d(3), IMAGES)

@@ -90,6 +90,7 @@ def test_a_file_as_people_type_it(encoding, tmp_path):
         ("b.target=tiny_plain", "must stay unseen"),
         ("b.training_of.tiny_plain.epoc=1", "did you mean 'epochs'"),
         ("when.cifar.seed=1", "Unknown data set"),
+        ("when.svhn.sed=1", "did you mean 'seed'"),
         ("seed", "KEY=VALUE"),
         ("seed=[1", "not valid YAML"),
     ],
@@ -108,6 +109,7 @@ def test_a_bad_setting_is_one_sentence(change, message):
         ("extends: dmeo", "did you mean 'demo'"),
         ("extends: demo\na: {steps: 1}\na: {draws: 1}", "a is given twice.*line 3"),
         ("extends: demo\na:\n\tsteps: 1", "line 3, indenting with spaces"),
+        ("extends: demo\nb:\n  test_images:", "test_images has no value"),
         ("dataset: digits", "a is missing"),
     ],
 )

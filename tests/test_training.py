@@ -110,3 +110,11 @@ def test_sharpness_on_a_linear_model():
     assert result["loss_rise"].mean() > 0
     surface = loss_surface(model, images[0], int(labels[0]), radius=0.05, points=5)
     assert surface[2, 2] == pytest.approx(nn.functional.cross_entropy(model(images[:1]), labels[:1]).item(), abs=1e-5)
+
+
+def test_an_infinite_mask_is_no_divergence():
+    model, labels = linear(), linear()(grey_images()).argmin(1)
+    model.register_buffer("mask", torch.tensor(-torch.inf))
+    with torch.inference_mode():
+        advlib.train(model, grey_images(), labels, epochs=100, learning_rate=0.3)
+    assert torch.equal(model(grey_images()).argmax(1), labels)

@@ -147,6 +147,7 @@ def _goals(
         return check_labels([] if labels is None else labels, 0, 0), None, None
     sample = images[:8]
     logits = model.checked_logits(images if labels is None else sample)
+    model.check_repeatable()
     if members:  # raises if the classes differ
         log_mean_softmax([each.checked_logits(sample).cpu() for each in (model, *members)])
     given = None if labels is None else check_labels(labels, count, logits.shape[1]).to(model.device)

@@ -1,6 +1,8 @@
 """`advlib audit`: from names and paths to a saved report."""
 
+import os
 from argparse import Namespace
+from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple
 
@@ -8,7 +10,6 @@ import torch
 from torch import Tensor, nn
 
 from advlib.auditing.measure import Images, audit
-from advlib.checks import check_labels
 from advlib.data import DATASETS, as_floats, read_split
 from advlib.errors import InputError
 from advlib.image_files import ImageFiles, find_images, read_npz
@@ -42,7 +43,10 @@ def run(arguments: Namespace) -> None:
     loaded = load_model(arguments.model, arguments.weights)
     loaded.model.to(device)
     if arguments.classes:
-        lines = arguments.classes.read_text("utf-8-sig", errors="replace").strip().splitlines()
+        try:
+            lines = arguments.classes.expanduser().read_text("utf-8-sig").strip().splitlines()
+        except UnicodeDecodeError:
+            raise InputError(f"{arguments.classes} is not UTF-8 text; save it as UTF-8.") from None
         loaded = loaded._replace(class_names=[line.strip() for line in lines])
     loaded = loaded._replace(side=numbers.size or loaded.side)
     siblings = [_sibling(name, arguments.model).to(device) for name in arguments.sibling]
@@ -72,10 +76,24 @@ def run(arguments: Namespace) -> None:
 
 def _sibling(name: str, audited: str) -> nn.Module:
     """A weights file for the audited architecture, another model, or MODEL@WEIGHTS."""
-    if Path(name).is_file() or (Path(name).suffix in (".pt", ".pth", ".safetensors") and "@" not in name):
+    if Path(name).is_file() or (
+        Path(name).suffix in (".pt", ".pth", ".ckpt", ".bin", ".safetensors") and "@" not in name
+    ):
         return load_model(audited, name).model
     model, _, weights = name.partition("@")
     return load_model(model, weights or None).model
+
+
+def _printable(path: Path) -> str:
+    return os.fsencode(path.as_posix()).decode(errors="replace")
+
+
+def _takes(model: nn.Module, images: ImageFiles) -> bool:
+    try:
+        logits(model, images[:1])
+    except InputError:
+        return False
+    return True
 
 
 def _read(source: str, loaded: Loaded, labelled: bool, limit: int | None, seed: int) -> Data:
@@ -90,27 +108,35 @@ def _read(source: str, loaded: Loaded, labelled: bool, limit: int | None, seed: 
     if source not in DATASETS and path.is_dir():
         files, folders, skipped = find_images(path)
         rows = sample(len(files)).tolist()
-        first = next((layer for layer in loaded.model.modules() if isinstance(layer, nn.Conv2d)), None)
-        channels = 1 if first and first.in_channels == 1 else 3
-        images = ImageFiles.of([files[row] for row in rows], loaded.side, channels, loaded.crop)
-        names, texts = [files[row].relative_to(path).as_posix() for row in rows], folders and [folders[r] for r in rows]
+        images = ImageFiles.of([files[row] for row in rows], loaded.side, crop=loaded.crop)
+        grey = replace(images, channels=1)
+        images = grey if not _takes(loaded.model, images) and _takes(loaded.model, grey) else images
+        names, texts = (
+            [_printable(files[row].relative_to(path)) for row in rows],
+            folders and [folders[r] for r in rows],
+        )
         notes.append(f"Images of other sizes were scaled and centre-cropped. {skipped} other files were passed over.")
     else:
         if source in DATASETS:
             pixels, labels, own_classes = read_split(source, "test")
             pixels = as_floats(pixels, torch.device("cpu"))
         elif path.is_file():
-            pixels, labels = read_npz(path)
+            pixels, labels = read_npz(path, labelled)
         else:
             raise InputError(
                 f"There is no data at {source}; give a folder, an .npz file, or one of {', '.join(DATASETS)}."
             )
         chosen = sample(len(pixels))
-        labels = None if labels is None else check_labels(labels, len(pixels), 2**31)[chosen]
+        if labels is not None and labels.shape != (len(pixels),):
+            raise InputError(f"{source} has labels of shape {tuple(labels.shape)}; give one class index per image.")
+        labels = None if labels is None else labels[chosen]
         images, names = pixels[chosen], [f"row {row}" for row in chosen.tolist()]
         if loaded.side and images.shape[2:] != (loaded.side,) * 2:
-            shape = "×".join(map(str, images.shape[2:]))
-            raise InputError(f"{source} has images of {shape}, not {loaded.side} a side; pass --size or resize them.")
+            height, width = images.shape[2:]
+            raise InputError(
+                f"{source} has images of {height}×{width}, not {loaded.side} a side, and only image files are resized; "
+                f"resize them, or pass --size {width}."
+            )
 
     classes, class_names = logits(loaded.model, images[:1]).shape[1], loaded.class_names
     if class_names and len(class_names) != classes:

@@ -1,7 +1,7 @@
 """`audit`: which images are fragile for a model, and why."""
 
 import warnings
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -62,11 +62,12 @@ def audit(
     members = [] if ensemble is None else check_members(ensemble, "ensemble")
     sample = logits(model, images[:8], batch_size=batch_size)
     classes = sample.shape[1]
-    if any(torch.equal(logits(member, images[:8], batch_size=batch_size), sample) for member in members):
+    theirs = [logits(member, images[:8], batch_size=batch_size).to(sample) for member in members]
+    if any(each.shape == sample.shape and (each - sample).abs().max() <= 1e-5 * sample.abs().max() for each in theirs):
         raise InputError("The audited model, or a copy of it, is in the ensemble; pass only its siblings.")
     for name, texts, count in (("class_names", class_names, classes), ("image_names", image_names, len(images))):
-        if texts is not None and len(texts) != count:
-            raise InputError(f"{name} has {len(texts)} entries; give {count}.")
+        if texts is not None and (isinstance(texts, Mapping) or len(texts) != count):
+            raise InputError(f"{name} is a {type(texts).__name__} of {len(texts)}; give {count} in a list, in order.")
     truth = None if labels is None else check_labels(labels, len(images), classes).cpu()
 
     confidences, predictions = _predict(model, images, batch_size)
@@ -92,6 +93,8 @@ def audit(
             for span, batch in _chunks(images, "asking the siblings")
         ]
         table = table.join(pd.concat(columns, ignore_index=True))
+        agreeing = [_predict(each, images, batch_size)[1] == predictions for each in members]
+        checks["sibling_agreement"] = min(round(100 * each.float().mean().item()) for each in agreeing)
         table["kind"] = pd.Series(np.where(table.js_delta < bug_below, "bug", "feature")).where(table.js_delta.notna())
         table["universally_attackable"] = table.attackable & table.pop("attackable_for_siblings")
     if class_names is not None:

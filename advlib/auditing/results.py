@@ -96,9 +96,12 @@ class AuditReport:
             f"Robust, above {limit('robust')}: {share(table.robust)}.",
         ]
         if settings["siblings"]:
+            agreement = self.checks["sibling_agreement"]
             unchanged = (table.adversarial_prediction == table.prediction).sum()
             lines += [
                 f"Attackable for it and all {settings['siblings']} siblings: {share(table.universally_attackable)}.",
+                f"Every sibling gives the model's answer on at least {agreement}% of the clean images."
+                + " That is too few for JS_Δ to mean much: are they trained?" * (agreement < 40),
                 f"JS_Δ is measured after untargeted PGD-100 at {limit('eps')}, "
                 f"with ρ from the {'audited' if settings['own_reference'] else 'reference'} images.",
                 f"Bugs, with JS_Δ below {settings['bug_below']:g}: {share(table.kind.dropna() == 'bug')}.",

@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 import torch
 from safetensors.torch import load_file
 from torch import Tensor, nn
+from torch.nn.parameter import is_lazy
 
 from advlib.errors import InputError
 
@@ -45,6 +46,10 @@ def _bare(name: str) -> str:
     return name.replace("._orig_mod.", ".")
 
 
+def _fits(value: Any, own: Tensor) -> bool:
+    return isinstance(value, Tensor) and (is_lazy(own) or value.shape == own.shape)
+
+
 def load_weights(model: nn.Module, path: str | Path) -> nn.Module:
     """Load a safetensors file or a checkpoint, without running pickled code. A mismatch leaves the model as it was."""
     path = Path(path).expanduser()
@@ -55,13 +60,15 @@ def load_weights(model: nn.Module, path: str | Path) -> nn.Module:
     except Exception as error:  # a wrong file fails wherever its first odd byte leads
         with path.open("rb") as file:
             head = file.read(100).lstrip()
-        cause = "it is damaged or of another format; download it again"
+        cause = (
+            "it is damaged, or is not a state dict from torch.save with its default settings; fetch or save it again"
+        )
         if head.startswith((b"<", b"version https://git-lfs")):
             cause = "it is a web page or a Git LFS pointer; download the file itself"
         elif isinstance(error, pickle.UnpicklingError) and "GLOBAL" in str(error):
             cause = "it holds pickled code, which is never run; save model.state_dict() instead"
         raise InputError(f"Could not load {path}: {cause}.") from error
-    for wrapper in ("state_dict", "model_state_dict", "model", "net"):
+    for wrapper in ("state_dict", "model_state_dict", "model_state", "model", "net"):
         if isinstance(state, Mapping) and isinstance(state.get(wrapper), Mapping):
             state = state[wrapper]
     if not isinstance(state, Mapping):
@@ -74,11 +81,12 @@ def load_weights(model: nn.Module, path: str | Path) -> nn.Module:
     problems = [
         *(f"it lacks {name}" for name in own if name not in given),
         *(f"the model has no {name}" for name in given if name not in own),
-        *(f"{n} has another shape" for n in own if n in given and getattr(given[n], "shape", None) != own[n].shape),
+        *(f"{name} has another shape" for name in own if name in given and not _fits(given[name], own[name])),
     ]
     if problems:
         more = f", and {len(problems) - 1} more" * (len(problems) > 1)
-        raise InputError(f"{path} does not fit the model ({problems[0]}{more}); pass weights of this architecture.")
+        keys = f"its first key is {next(iter(state), None)}"
+        raise InputError(f"{path} does not fit the model ({problems[0]}{more}; {keys}); pass this model's state dict.")
     model.load_state_dict(given)
     return model
 
@@ -99,7 +107,7 @@ def load_model(name: str, weights: str | Path | None = None) -> Loaded:
         except Exception as error:  # the hub clients' errors share no base class
             cause = str(error).partition("\n")[0].rstrip(".")
             raise InputError(f"Could not load {name} ({cause}); check the name and the network.") from error
-    if weights:
+    if weights is not None:
         load_weights(loaded.model if ":" in name else loaded.model.get_submodule("model"), weights)
     loaded.model.eval()
     return loaded
@@ -107,11 +115,13 @@ def load_model(name: str, weights: str | Path | None = None) -> Loaded:
 
 def _from_factory(module: str, factory: str) -> Loaded:
     is_file = module.endswith(".py")
-    sys.path.insert(0, str(Path(module).parent.absolute() if is_file else Path.cwd()))
+    if is_file and not (file := Path(module).expanduser()).is_file():
+        raise InputError(f"There is no file {file}; check the path.")
+    sys.path.insert(0, str(file.parent.absolute() if is_file else Path.cwd()))
     try:
-        names = runpy.run_path(module) if is_file else vars(importlib.import_module(module))
+        names = runpy.run_path(str(file)) if is_file else vars(importlib.import_module(module))
         model = names[factory]() if factory in names else None
-    except Exception as error:  # the user's own code
+    except (Exception, SystemExit) as error:  # the user's own code
         cause = f"{type(error).__name__}: {error}".partition("\n")[0]
         raise InputError(f"Could not build {module}:{factory} ({cause}); it must work with no arguments.") from error
     if not isinstance(model, nn.Module):
