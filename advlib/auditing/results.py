@@ -13,11 +13,12 @@ from PIL import Image
 from torch import Tensor
 
 from advlib import plots
-from advlib.formatting import in_255ths, readable, render, with_interval
+from advlib.formatting import in_255ths, readable, render
 from advlib.intervals import percent
 
 SUSPICIOUS = 0.02  # the share of images on which a crude attack may beat the search before the report says so
 CLASSES_SHOWN = 30
+NORM_TITLES = {"linf": "L∞", "l2": "L2"}
 
 
 class Sample(NamedTuple):
@@ -77,14 +78,19 @@ class AuditReport:
         table, settings = self.table, self.settings
 
         def share(hits: pd.Series) -> str:
-            return f"{hits.sum()} of {len(hits)}, {with_interval(*percent(hits)[:3], decimals=1)}%"
+            value, low, high, n = percent(hits)
+            return (
+                f"{hits.sum()} of {n}, or {value:.1f}% [{low:.1f}, {high:.1f}]" if n else "there is no sample to count"
+            )
 
         def limit(name: str) -> str:
             quantile = settings["quantiles"].get(name)
             origin = f"the {quantile:.0%} point of the finite, positive distances" if quantile else "as given"
             return f"{self.size(settings[name])} ({origin})"
 
-        lines = [f"{len(table)} images of {'×'.join(map(str, settings['shape']))}, in the {settings['norm']} norm."]
+        lines = [
+            f"{len(table)} images of {'×'.join(map(str, settings['shape']))}, in the {NORM_TITLES[settings['norm']]} norm."
+        ]
         if table.label.notna().all():
             lines.append(f"Correct: {share(table.label == table.prediction)}. The others have distance 0.")
         else:
@@ -99,7 +105,7 @@ class AuditReport:
             agreement = self.checks["sibling_agreement"]
             unchanged = (table.adversarial_prediction == table.prediction).sum()
             lines += [
-                f"Attackable for it and all {settings['siblings']} siblings: {share(table.universally_attackable)}.",
+                f"Attackable for every sibling too: {share(table.universally_attackable)}.",
                 f"Every sibling gives the model's answer on at least {agreement}% of the clean images."
                 + " That is too few for JS_Δ to mean much: are they trained?" * (agreement < 40),
                 f"JS_Δ is measured after untargeted PGD-100 at {limit('eps')}, "
@@ -126,7 +132,7 @@ class AuditReport:
     def _charts(self) -> str:
         table, scale = self.table, 255 if self.settings["norm"] == "linf" else 1
         with plots.styled():
-            axes = plots.subplots(2 if "js_delta" in table else 1, 5.2)
+            axes = plots.subplots(2 if "js_delta" in table and table.js_delta.count() else 1, 5.2)
             steps = np.unique([0, *table.distance[np.isfinite(table.distance)]])
             standing = 1 - np.searchsorted(np.sort(table.distance), steps, "right") / len(table)
             axes[0].step(steps * scale, 100 * standing, where="post")
@@ -137,7 +143,7 @@ class AuditReport:
             axes[0].set(xlabel="budget, in 255ths" if scale > 1 else "L2 budget", ylim=(0, 102), xlim=(0, None))
             axes[0].set_ylabel("accuracy, %" if table.label.notna().all() else "% of answers unchanged")
             axes[0].legend()
-            if "js_delta" in table:
+            if len(axes) > 1:
                 plots.js_histogram(axes[1], table.js_delta, bug_below=self.settings["bug_below"])
             return _embedded(plots.to_png(dpi=100))
 
