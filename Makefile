@@ -24,12 +24,10 @@ lint: $(READY)
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 
-# Refresh the committed outputs. The demo fills the store first, so that no progress bar is saved.
-notebooks: demo
-	$(BIN)/jupyter execute --inplace notebooks/*.ipynb
-	$(BIN)/jupyter nbconvert --inplace --ClearMetadataPreprocessor.enabled=True \
-		--ClearMetadataPreprocessor.preserve_cell_metadata_mask=tags \
-		--ClearMetadataPreprocessor.clear_notebook_metadata=False notebooks/*.ipynb
+# Refresh the committed outputs.
+notebooks: $(READY)
+	$(BIN)/jupyter nbconvert --execute --inplace --ExecutePreprocessor.store_widget_state=False \
+		--ExecutePreprocessor.record_timing=False notebooks/*.ipynb
 
 # Run these while nothing else does. The peers pin old versions of what they share with advlib, hence --no-deps.
 bench: $(READY)

@@ -8,7 +8,6 @@ import ipywidgets as widgets
 import numpy as np
 import pandas as pd
 import torch
-from IPython import get_ipython
 from IPython.display import Image, display
 from matplotlib.axes import Axes
 from torch import Tensor, nn
@@ -20,6 +19,7 @@ from advlib.data import Split
 from advlib.formatting import in_255ths
 from advlib.inference import logits
 from advlib.js_delta import JSDelta
+from advlib.runtime import in_batch_notebook
 from advlib.sharpness import loss_surface
 from advlib.tables import detection_labels
 
@@ -47,11 +47,11 @@ class Explorer:
         self.picture.value, self.status.value = plots.to_png(DPI), ""
 
     def _ipython_display_(self) -> None:
-        if get_ipython().get_parent()["content"].get("allow_stdin"):  # only a person's front end accepts input
+        if in_batch_notebook():
+            display(Image(bytes(self.picture.value)))
+        else:
             row = widgets.HBox(list(self.controls.values()), layout={"flex_flow": "row wrap"})
             display(widgets.VBox([row, self.status, self.picture]))
-        else:
-            display(Image(bytes(self.picture.value)))
 
 
 def _index_slider(description: str, count: int) -> widgets.IntSlider:

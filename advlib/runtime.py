@@ -1,6 +1,7 @@
 """Where and how work runs: the device, its batch size, seeds and progress bars."""
 
 import os
+import sys
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -56,6 +57,13 @@ def seeded(seed: int, device: torch.device | None = None) -> Iterator[None]:
         yield
 
 
+def in_batch_notebook() -> bool:
+    """Under papermill or nbval, where nobody sees a widget. Only a person's front end accepts input."""
+    shell = sys.modules["IPython"].get_ipython() if "IPython" in sys.modules else None
+    return hasattr(shell, "kernel") and not shell.get_parent().get("content", {}).get("allow_stdin")  # type: ignore[union-attr]
+
+
 def progress(items: Iterable[Any] | None, description: str | None, **options: Any) -> Any:
-    """A bar that appears only in a terminal or a notebook, and only once the work has taken a second."""
-    return tqdm(items, desc=description, leave=False, delay=1, disable=None if description else True, **options)
+    """A bar that appears only in a terminal or a live notebook, and only once the work has taken a second."""
+    hidden = not description or in_batch_notebook()
+    return tqdm(items, desc=description, leave=False, delay=1, disable=hidden or None, **options)

@@ -79,9 +79,7 @@ class AuditReport:
 
         def share(hits: pd.Series) -> str:
             value, low, high, n = percent(hits)
-            return (
-                f"{hits.sum()} of {n}, or {value:.1f}% [{low:.1f}, {high:.1f}]" if n else "there is no sample to count"
-            )
+            return f"{hits.sum()} of {n}, or {value:.1f}% [{low:.1f}, {high:.1f}]" if n else "no samples"
 
         def limit(name: str) -> str:
             quantile = settings["quantiles"].get(name)
