@@ -86,9 +86,8 @@ class AuditReport:
             origin = f"the {quantile:.0%} point of the finite, positive distances" if quantile else "as given"
             return f"{self.size(settings[name])} ({origin})"
 
-        lines = [
-            f"{len(table)} images of {'×'.join(map(str, settings['shape']))}, in the {NORM_TITLES[settings['norm']]} norm."
-        ]
+        shape = "×".join(map(str, settings["shape"]))
+        lines = [f"{len(table)} images of {shape}, in the {NORM_TITLES[settings['norm']]} norm."]
         if table.label.notna().all():
             lines.append(f"Correct: {share(table.label == table.prediction)}. The others have distance 0.")
         else:
