@@ -124,10 +124,10 @@ def plot() -> None:
     for axis, work in zip(plots.subplots(2, 5, 3.6), ("minimum L∞", "minimum L2"), strict=True):
         rows = table[table.work == work].assign(distance=lambda d: 1 / d.advlib_ratio)
         ours = rows.attack.str.fullmatch(r"advlib(, .*)?")
-        peers = rows[~rows.attack.str.startswith("advlib") & rows.attack.str.contains("FMN")]
-        style = {"x": "time_vs_advlib", "y": "distance", "hue": "network", "hue_order": sorted(set(table.network))}
+        peers = rows[rows.attack == "adv-lib FMN-100"]  # the faster peer, and never the weaker
+        style = {"x": "time_vs_advlib", "y": "distance", "hue": "network", "hue_order": sorted(set(rows.network))}
         sns.lineplot(rows[ours], marker="o", legend=False, ax=axis, **style)
-        sns.scatterplot(peers, style="attack", markers=["s", "X"], s=70, legend=work == "minimum L2", ax=axis, **style)
+        sns.scatterplot(peers, style="attack", markers=["s"], s=70, legend=work == "minimum L2", ax=axis, **style)
         axis.set(xscale="log", title=work, xlabel="time / advlib's default", ylabel="distance / advlib's default")
         axis.set_xticks([0.5, 1, 2, 5, 10], ["0.5", "1", "2", "5", "10"])
         axis.minorticks_off()
