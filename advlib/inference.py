@@ -36,15 +36,22 @@ def call_for_logits(model: nn.Module, images: Tensor) -> Tensor:
     return found
 
 
+@contextmanager
+def _watching(model: nn.Module, kind: Any, see: Callable[[Any, Tensor], None]) -> Iterator[None]:
+    """Inside the block, `see` gets the inputs and the output of each layer of that kind."""
+    with ExitStack() as hooks:
+        for layer in model.modules():
+            if isinstance(layer, kind):
+                hooks.enter_context(layer.register_forward_hook(lambda _, x, output: see(x, output)))
+        yield
+
+
 def call_for_features(model: nn.Module, images: Tensor) -> Tensor:
     """The penultimate representation: the input of the linear layer that makes the logits."""
     if isinstance(model, Classifier):  # needs no hooks, which would stop compilation
         return model.features(images)
     calls: list[tuple[Tensor, Tensor]] = []
-    with ExitStack() as hooks:
-        for layer in model.modules():
-            if isinstance(layer, nn.Linear):
-                hooks.enter_context(layer.register_forward_hook(lambda _, x, output: calls.append((x[0], output))))
+    with _watching(model, nn.Linear, lambda x, output: calls.append((x[0], output))):
         result = call_for_logits(model, images)
     # Failing the very tensor, the last of its shape: the logits may have been scaled since.
     heads = [x for x, output in calls if output is result] or [x for x, output in calls if output.shape == result.shape]
@@ -66,8 +73,19 @@ class Prepared:
         if any(weight.itemsize < 4 or weight.is_inference() for weight in weights):
             model = copy.deepcopy(model).to(self.dtype)
         self.module = model
-        self.batch_size = batch_size or default_batch_size(images, self.device)
-        self._probe = images[: min(2, self.batch_size)]
+        self._probe, self._count = images[: min(2, batch_size or 2)], len(images)
+        if batch_size:
+            self.batch_size = batch_size
+
+    @cached_property
+    def batch_size(self) -> int:
+        """On a CPU, one image shows how wide the model's layers are, where there are enough images to repay that."""
+        widths = [self._probe.shape[1:].numel()]
+        if self.device.type == "cpu" and self._count > 32:
+            widths[0] *= 2  # an attack keeps many tensors of the images' size
+            with torch.no_grad(), _watching(self.module, (nn.Conv2d, nn.Linear), lambda _, y: widths.append(_size(y))):
+                self.module(self.place(self._probe[:1]))
+        return default_batch_size(max(widths), self.device)
 
     @cached_property
     def fast(self) -> nn.Module:
@@ -144,6 +162,10 @@ class Prepared:
             if _are_probabilities(extremes) and (torch.cat([result, extremes]) != result[0]).any():
                 raise InputError("The model returns probabilities; remove its final softmax so that it returns logits.")
         return result
+
+
+def _size(output: Any) -> int:
+    return output.numel() if isinstance(output, Tensor) else 0
 
 
 def _without_subnormals(output: Tensor) -> Tensor:

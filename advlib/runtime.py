@@ -29,10 +29,10 @@ def pick_device(name: str | torch.device | None = None) -> torch.device:
         raise InputError(f"Device {str(name)!r} is not available here; use 'auto' or 'cpu'.") from None
 
 
-def default_batch_size(images: torch.Tensor, device: torch.device) -> int:
-    """A CPU is fastest on batches that fit its cache; an accelerator needs larger ones."""
-    values = 2**19 if device.type == "cpu" else 2**22
-    return min(max(values // images.shape[1:].numel(), 8), 1024)
+def default_batch_size(values_per_image: int, device: torch.device) -> int:
+    """A CPU is fastest while each layer's output fits its cache; an accelerator needs larger batches."""
+    values = 2**21 if device.type == "cpu" else 2**22
+    return min(max(values // values_per_image, 8), 1024)
 
 
 def is_out_of_memory(error: RuntimeError) -> bool:
@@ -43,6 +43,14 @@ def is_out_of_memory(error: RuntimeError) -> bool:
 def mix_seeds(*parts: int) -> int:
     """One seed from several numbers, so that (0, 1) and (1, 0) give unrelated streams."""
     return int(np.random.SeedSequence([len(parts), *parts]).generate_state(1)[0])
+
+
+def generator(seed: int) -> torch.Generator:
+    return torch.Generator().manual_seed(int(seed))
+
+
+def seeded_order(count: int, seed: int) -> torch.Tensor:
+    return torch.randperm(count, generator=generator(seed))
 
 
 @contextmanager

@@ -1,3 +1,6 @@
+import copy
+
+import numpy as np
 import pytest
 import torch
 import torchvision
@@ -9,6 +12,7 @@ from advlib.inference import call_for_logits
 from advlib.models import ARCHITECTURES
 from advlib.models.folding import folded
 from advlib.models.full_size import load_imagenet_weights
+from advlib.models.stem import Stem
 from advlib.runtime import pick_device, seeded
 
 IMAGES = torch.rand(4, 3, 32, 32, generator=generator(0))
@@ -113,3 +117,36 @@ def test_an_exported_model_is_attacked_like_its_source():
 def test_any_error_of_the_model_is_one_sentence():
     with pytest.raises(advlib.InputError, match=r"shape \(4, 3, 32, 32\) \(ValueError: expected 2D"):
         advlib.logits(nn.BatchNorm1d(3), IMAGES)
+
+
+@pytest.mark.parametrize("seed", range(25))
+def test_the_stem_has_the_gradient_of_its_convolution(seed):
+    random = np.random.default_rng(seed)
+    channels, stride, (kernel, padding, size) = (
+        random.integers(1, 5),
+        random.integers(2, 5),
+        (tuple(random.integers(low, high, 2).tolist()) for low, high in ((1, 8), (0, 4), (7, 14))),
+    )
+    with seeded(seed):
+        layer = nn.Conv2d(channels, 5, kernel, int(stride), padding if seed else "valid").double().requires_grad_(False)
+        x = torch.rand(2, channels, *size, dtype=torch.double, requires_grad=True)
+    Stem.speed_up(stem := copy.deepcopy(layer))
+    assert type(stem) is Stem
+    assert torch.equal(stem(x), layer(x))
+    torch.testing.assert_close(*(torch.autograd.grad(each(x).relu_().square().sum(), x)[0] for each in (stem, layer)))
+
+
+@pytest.mark.parametrize(
+    "options", [{"dilation": 2}, {"groups": 3}, {"padding_mode": "reflect"}, {"stride": (2, 1)}, {"stride": 1}]
+)
+def test_other_convolutions_are_no_stems(options):
+    Stem.speed_up(layer := nn.Conv2d(3, 6, 3, **{"stride": 2, "padding": 1} | options))
+    assert type(layer) is nn.Conv2d
+
+
+@pytest.mark.parametrize(("channels", "largest"), [(4, 341), (64, 32), (512, 8)])
+def test_the_default_batch_on_a_cpu_follows_the_widest_layer(channels, largest):
+    sizes = []
+    layers = nn.Sequential(nn.Conv2d(3, channels, 1), nn.AdaptiveAvgPool2d(1), nn.Flatten())
+    advlib.logits(Wrapped(layers, before=lambda x: sizes.append(len(x)) or x), IMAGES.repeat(100, 1, 1, 1))
+    assert max(sizes) == largest

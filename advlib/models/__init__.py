@@ -46,7 +46,7 @@ class Classifier(nn.Module):
 
     def features(self, images: Tensor) -> Tensor:
         normalised = ((images - self.mean) / self.std).contiguous(memory_format=torch.channels_last)
-        return self.body(normalised).mean((2, 3))
+        return self.body(normalised).permute(0, 2, 3, 1).mean((1, 2))  # so that the gradient is channels-last too
 
     def forward(self, images: Tensor) -> Tensor:
         return self.head(self.features(images))

@@ -9,6 +9,8 @@ import torch
 from torch import Tensor, fx, nn
 from torch.nn.utils import fuse_conv_bn_eval
 
+from advlib.models.stem import Stem
+
 
 def folded(model: nn.Module, probe: Tensor, call: Callable[[nn.Module, Tensor], Tensor]) -> nn.Module:
     """The copy where it is the same function, and otherwise the model itself."""
@@ -20,7 +22,8 @@ def folded(model: nn.Module, probe: Tensor, call: Callable[[nn.Module, Tensor], 
         twin = copy.deepcopy(model)
         layers: dict[str, Any] = dict(twin.named_modules())
         for convolution, norm in _foldable_pairs(twin):
-            twin.set_submodule(convolution, fuse_conv_bn_eval(layers[convolution], layers[norm]))
+            twin.set_submodule(convolution, fused := fuse_conv_bn_eval(layers[convolution], layers[norm]))
+            Stem.speed_up(fused.requires_grad_(False))
             twin.set_submodule(norm, nn.Identity())
         twin.requires_grad_(False).to(memory_format=torch.channels_last)
         with torch.no_grad():
