@@ -14,7 +14,7 @@ from torch import Tensor, nn
 from advlib.checks import as_tensor, check_images
 from advlib.errors import InputError
 from advlib.inference import check_members, ensemble_probabilities, features
-from advlib.runtime import mix_seeds, seeded
+from advlib.runtime import mix_seeds, seeded, seeded_order
 from advlib.training import Recipe, run_epochs
 
 PAPER_RECIPE = Recipe(
@@ -30,7 +30,7 @@ def confidence(models: Sequence[nn.Module], images: Tensor) -> Tensor:
 
 def calibration_split(count: int, seed: int) -> tuple[Tensor, Tensor]:
     """The rows that train a detector, and the fifth that is kept to fit α."""
-    order = torch.randperm(count, generator=torch.Generator().manual_seed(int(seed)))
+    order = seeded_order(count, seed)
     return order[count // 5 :], order[: count // 5]
 
 

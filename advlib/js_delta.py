@@ -13,6 +13,7 @@ from advlib.checks import as_tensor, check_images, check_labels, check_whole
 from advlib.errors import InputError
 from advlib.image_files import ImageFiles
 from advlib.inference import check_members, ensemble_probabilities, log_mean_softmax
+from advlib.runtime import seeded_order
 
 
 def js_distance(p: Tensor, q: Tensor) -> Tensor:
@@ -81,7 +82,7 @@ class JSDelta:
         self.classes = self.probabilities(clean_images[:1]).shape[1]
         labels = check_labels(clean_labels, len(clean_images), self.classes, "clean_labels").cpu()
 
-        order = torch.randperm(len(labels), generator=torch.Generator().manual_seed(int(seed)))
+        order = seeded_order(len(labels), seed)
         chosen = {label: order[labels[order] == label][:per_class] for label in labels.unique().tolist()}
         self._outputs = {label: self.probabilities(clean_images[rows]) for label, rows in chosen.items()}
         self._rho: dict[tuple[int, int], float] = {}  # measured on demand: 1,000 classes make half a million pairs

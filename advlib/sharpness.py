@@ -7,10 +7,11 @@ from torch import Tensor, nn
 from advlib.attacks.descent import per_image
 from advlib.attacks.losses import margin
 from advlib.inference import logits
+from advlib.runtime import generator
 
 
-def _signs(shape: torch.Size, generator: torch.Generator) -> Tensor:
-    return torch.randint(2, (2, *shape), generator=generator) * 2.0 - 1
+def _signs(shape: torch.Size, random: torch.Generator) -> Tensor:
+    return torch.randint(2, (2, *shape), generator=random) * 2.0 - 1
 
 
 def _loss_and_margin(model: nn.Module, images: Tensor, labels: Tensor) -> Tensor:
@@ -20,7 +21,7 @@ def _loss_and_margin(model: nn.Module, images: Tensor, labels: Tensor) -> Tensor
 
 def loss_surface(model: nn.Module, image: Tensor, label: int, radius: float, points: int = 25, seed: int = 0) -> Tensor:
     """Cross-entropy at image + radius·(α₁d₁ + α₂d₂), on a grid of α in [-1, 1]²."""
-    directions = _signs(image.shape, torch.Generator().manual_seed(seed))
+    directions = _signs(image.shape, generator(seed))
     alphas = torch.cartesian_prod(*[torch.linspace(-1, 1, points)] * 2)
     grid = image.cpu() + radius * torch.tensordot(alphas, directions, dims=1)
     return _loss_and_margin(model, grid, torch.full((len(grid),), label))[0].view(points, points)
@@ -30,12 +31,11 @@ def sharpness(
     model: nn.Module, images: Tensor, labels: Tensor, radius: float, draws: int, seed: int = 0
 ) -> dict[str, Tensor]:
     """Each image's margin, and its mean loss rise and margin drop over `draws` random points of such planes."""
-    generator = torch.Generator().manual_seed(seed)
-    images = images.cpu()
+    random, images = generator(seed), images.cpu()
     centre = _loss_and_margin(model, images, labels)
     change = torch.zeros_like(centre)
     for _ in range(draws):
-        first, second = _signs(images.shape, generator)
-        a, b = (torch.rand(2, len(images), generator=generator) * 2 - 1) * radius
+        first, second = _signs(images.shape, random)
+        a, b = (torch.rand(2, len(images), generator=random) * 2 - 1) * radius
         change += _loss_and_margin(model, images + per_image(a) * first + per_image(b) * second, labels) - centre
     return {"margin": centre[1], "loss_rise": change[0] / draws, "margin_drop": -change[1] / draws}

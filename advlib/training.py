@@ -11,7 +11,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from advlib.acceleration import accelerated
-from advlib.attacks.descent import TensorMap, ascend, projection
+from advlib.attacks.descent import TensorMap, ascend, cosine, projection
 from advlib.attacks.losses import log_odds_against
 from advlib.augmentation import Augmentation, augment
 from advlib.checks import check_images, check_labels, check_whole
@@ -49,8 +49,7 @@ class Recipe(Settings):
         if self.schedule == "steps":
             return self.learning_rate * self.decay ** sum(epoch >= milestone for milestone in self.milestones)
         done = epoch / self.epochs
-        cooled = max(done - WARM_UP, 0) / (1 - WARM_UP)
-        return self.learning_rate * min(done / WARM_UP, 1) * (1 + math.cos(math.pi * cooled)) / 2
+        return cosine(self.learning_rate * min(done / WARM_UP, 1), 0, max(done - WARM_UP, 0) / (1 - WARM_UP))
 
 
 @torch.inference_mode(False)

@@ -1,3 +1,5 @@
+from functools import partial
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -61,6 +63,20 @@ def test_restarts_keep_successes_and_add_more():
     once, often = (advlib.pgd(linear(), grey_images(60), restarts=n, **options) for n in (1, 8))
     assert torch.equal(once.images[once.success], often.images[once.success])
     assert often.success.sum() > once.success.sum()
+
+
+@pytest.mark.parametrize("norm", ["linf", "l2"])
+@pytest.mark.parametrize("attack", [advlib.bim, partial(advlib.pgd, restarts=2)])
+def test_stopping_early_takes_the_same_path_and_leaves_it_at_the_first_check_that_succeeds(attack, norm):
+    model, images = linear(), grey_images(40)
+    eps = linear_distance(model, images, norm).median()
+    options = {"eps": eps, "step_size": eps / 12, "norm": norm, "batch_size": 15}
+    early, full = (attack(model, images, steps=30, stop_early=stop, **options) for stop in (True, False))
+    assert torch.equal(early.success, full.success)
+    torch.testing.assert_close(early.images[~full.success], full.images[~full.success])
+    first = getattr(attack, "func", attack)(model, images, steps=8, **options)
+    assert 0 < first.success.sum() < full.success.sum() < 40
+    torch.testing.assert_close(early.images[first.success], first.images[first.success])
 
 
 def test_a_failure_returns_the_last_iterate():

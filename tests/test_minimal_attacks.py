@@ -7,6 +7,7 @@ from helpers import Wrapped, generator, grey_images, linear, linear_distance
 from torch import nn
 
 import advlib
+from advlib.attacks.bracket import Bracket
 from advlib.attacks.saliency import most_salient_pair
 
 NORMS = ["linf", "l2"]
@@ -55,6 +56,41 @@ def test_fgsm_takes_the_first_of_several_crossings():
 
     result = advlib.min_perturbation(Wrapped(nn.Flatten(), after=bump), torch.zeros(1, 1, 2, 2), method="fgsm")
     assert result.distance.item() == pytest.approx(0.1, rel=0.01)
+
+
+@pytest.mark.parametrize(
+    ("lead", "most_probes"),
+    [
+        (lambda excess: 3 * excess, 2),
+        (lambda excess: excess.exp() - 1, 6),
+        (lambda excess: excess.sign(), 12),
+        (lambda excess: torch.where(excess > 0, 1e-9, -1), 16),
+        (lambda excess: torch.where(excess > 0, torch.inf, torch.nan), 12),
+    ],
+)
+def test_a_bracket_closes_on_the_crossing_whatever_the_shape_of_the_lead(lead, most_probes):
+    crossings, probes = 0.2 + 0.79 * torch.rand(200, generator=generator(0)), []
+
+    def offer(sizes, which):
+        probes.append(which)
+        return lead(sizes - crossings[which])
+
+    bracket = Bracket(lambda _, sizes: sizes, offer, torch.zeros(200), lead(-crossings))
+    bracket.test(crossings > 0, torch.ones(200))
+    bracket.close()
+    assert ((bracket.low <= crossings) & (crossings < bracket.high)).all()
+    assert (bracket.high - bracket.low <= 0.004 * bracket.high).all()
+    assert len(probes) - 1 <= most_probes
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_fgsm_strides_over_no_crossing_that_a_fine_scan_finds(digit_models, digits, seed):
+    model, images = digit_models[seed], digits[0][:40]
+    found = advlib.min_perturbation(model, images, method="fgsm")
+    shares = torch.linspace(0.02, 1 / 2**0.25, 25).repeat_interleave(len(images))
+    closer = advlib.fgsm(model, images.repeat(25, 1, 1, 1), eps=shares * found.distance.clamp_max(1).repeat(25))
+    assert found.success.sum() > 35
+    assert not closer.success.any()
 
 
 class NoBackward(torch.autograd.Function):

@@ -1,6 +1,8 @@
 """The one projected-gradient loop, with its norms. Nothing here checks its input."""
 
+import math
 from collections.abc import Callable
+from typing import TypeVar
 
 import numpy as np
 import torch
@@ -11,6 +13,7 @@ from advlib.errors import unknown
 DUAL = {"linf": "l1", "l2": "l2"}
 
 TensorMap = Callable[[Tensor], Tensor]
+Share = TypeVar("Share", float, Tensor)
 
 
 def check_norm(norm: str) -> None:
@@ -31,6 +34,16 @@ def length(vectors: Tensor, norm: str) -> Tensor:
     return torch.linalg.vector_norm(vectors.flatten(1), {"l2": 2, "l0": 0}[norm], dim=1)
 
 
+def dot(a: Tensor, b: Tensor) -> Tensor:
+    return torch.linalg.vecdot(a.flatten(1), b.flatten(1))
+
+
+def cosine(first: float, last: float, done: Share) -> Share:
+    """From `first` to `last` along half a cosine, as `done` goes from 0 to 1."""
+    wave = (math.pi * done).cos() if isinstance(done, Tensor) else math.cos(math.pi * done)
+    return last + (first - last) * (1 + wave) / 2
+
+
 def steepest(gradient: Tensor, norm: str) -> Tensor:
     """The direction of length 1 that gains most. A zero gradient gives zero."""
     if norm == "linf":
@@ -41,13 +54,13 @@ def steepest(gradient: Tensor, norm: str) -> Tensor:
 
 
 def projection(images: Tensor, eps: Tensor, norm: str) -> TensorMap:
-    """The map onto the valid images within `eps` of `images`."""
+    """The map onto the valid images within `eps` of `images`. It may overwrite its argument."""
     if norm == "linf":
         radius = per_image(eps)
         low, high = ((images + side * radius).clamp_(0, 1) for side in (-1, 1))
         # Rounding can put a bound one float outside the budget.
         low, high = (edge.where((edge - images).abs_() <= radius, edge.nextafter(images)) for edge in (low, high))
-        return lambda x: x.clamp(low, high)
+        return lambda x: x.clamp_(low, high)
 
     def project(x: Tensor) -> Tensor:
         change = x - images
@@ -74,7 +87,8 @@ def gradient_of(values: Tensor, x: Tensor, *, keep_graph: bool = False) -> Tenso
     """The gradient of each image's value. It is zero where the model gives none."""
     if not values.requires_grad:
         return torch.zeros_like(x)
-    return torch.autograd.grad(values.sum(), x, retain_graph=keep_graph, materialize_grads=True)[0].nan_to_num()
+    (gradient,) = torch.autograd.grad(values.sum(), x, retain_graph=keep_graph, materialize_grads=True)
+    return torch.nan_to_num(gradient, out=torch.empty_like(x))
 
 
 def ascend(
@@ -85,12 +99,12 @@ def ascend(
     steps: int,
     step_size: Tensor,
     norm: str,
-    gradient: Callable[[Tensor, Tensor], Tensor] = gradient_of,
+    first_gradient: Callable[[Tensor, Tensor], Tensor] = gradient_of,
 ) -> Tensor:
     """Take `steps` steps that raise the per-image `gain`, and return the last iterate."""
-    x = project(start)
-    for _ in range(steps):
-        x.requires_grad_()
-        direction = steepest(gradient(gain(x), x), norm)
-        x = project(x.detach().addcmul(direction, per_image(step_size)))
+    x = project(start.clone())
+    for step in range(steps):
+        gradient = (gradient_of if step else first_gradient)(gain(x.requires_grad_()), x)
+        direction = steepest(gradient, norm)
+        x = project(torch.addcmul(x.detach(), direction, per_image(step_size), out=direction))
     return x

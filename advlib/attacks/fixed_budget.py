@@ -1,6 +1,8 @@
 """FGSM, BIM and PGD: one loop, which they enter with different starts and step counts."""
 
 from collections.abc import Sequence
+from itertools import product
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -11,6 +13,7 @@ from advlib.checks import check_images, check_sizes, check_whole
 from advlib.errors import InputError
 
 TRAVEL = 2.5  # by default the steps add up to this many budgets, enough to cross the ball
+STEPS_BETWEEN_CHECKS = 8  # with stop_early; a check costs nearly half a step
 
 
 def fgsm(
@@ -24,7 +27,7 @@ def fgsm(
     batch_size: int | None = None,
 ) -> AttackResult:
     """One step of size `eps` from the clean image (Goodfellow et al., 2015)."""
-    return _attack(model, images, labels, eps, 1, eps, norm, targets, [None], None, batch_size)
+    return _attack(model, images, labels, eps, 1, eps, norm, targets, batch_size)
 
 
 def bim(
@@ -37,10 +40,11 @@ def bim(
     step_size: float | Tensor | None = None,
     norm: str = "linf",
     targets: Tensor | None = None,
+    stop_early: bool = False,
     batch_size: int | None = None,
 ) -> AttackResult:
     """Projected steps from the clean image (Kurakin et al., 2017). Returns the last iterate."""
-    return _attack(model, images, labels, eps, steps, step_size, norm, targets, [None], None, batch_size)
+    return _attack(model, images, labels, eps, steps, step_size, norm, targets, batch_size, stop_early=stop_early)
 
 
 def pgd(
@@ -56,25 +60,27 @@ def pgd(
     restarts: int = 1,
     seed: int = 0,
     ensemble: Sequence[nn.Module] | None = None,
+    stop_early: bool = False,
     batch_size: int | None = None,
 ) -> AttackResult:
     """Projected steps from a random start (Madry et al., 2018). Returns the last iterate.
 
     `restarts` counts all starts; later ones retry the failures only. With `ensemble` the loss is paper A's Eq 6:
-    reach the target while the ensemble keeps answering `labels`.
+    reach the target while the ensemble keeps answering `labels`. `stop_early` leaves each image soon after it
+    succeeds, which suits robust accuracy but not JS_Δ.
     """
     check_whole(1, restarts=restarts)
     check_whole(0, seed=seed)
     if ensemble is not None and targets is None:
         raise InputError("The ensemble-adjusted attack is targeted; pass targets as well as ensemble.")
     starts = [(seed, restart) for restart in range(restarts)]
-    return _attack(model, images, labels, eps, steps, step_size, norm, targets, starts, ensemble, batch_size)
+    options: dict[str, Any] = {"starts": starts, "ensemble": ensemble, "stop_early": stop_early}
+    return _attack(model, images, labels, eps, steps, step_size, norm, targets, batch_size, **options)
 
 
-def within_budget(task: Task, eps: Tensor, steps: int, step_size: Tensor, norm: str, noise: Tensor | None) -> Tensor:
-    start = task.images if noise is None else task.images + per_image(eps) * noise
-    project = projection(task.images, eps, norm)
-    return ascend(task.gain, start, project, steps=steps, step_size=step_size, norm=norm, gradient=task.gradient)
+def within_budget(task: Task, start: Tensor, eps: Tensor, steps: int, step_size: Tensor, norm: str) -> Tensor:
+    project, watched = projection(task.images, eps, norm), task.gradient  # after a zero gradient nothing moves
+    return ascend(task.gain, start, project, steps=steps, step_size=step_size, norm=norm, first_gradient=watched)
 
 
 def _attack(
@@ -86,29 +92,34 @@ def _attack(
     step_size: float | Tensor | None,
     norm: str,
     targets: Tensor | None,
-    starts: Sequence[tuple[int, int] | None],  # the seed of each random start, or None for the clean image
-    ensemble: Sequence[nn.Module] | None,
     batch_size: int | None,
+    *,
+    starts: Sequence[tuple[int, int] | None] = (None,),  # the seed of each random start, or None for the clean image
+    ensemble: Sequence[nn.Module] | None = None,
+    stop_early: bool = False,
 ) -> AttackResult:
     images = check_images(images)
     check_norm(norm)
     check_whole(1, steps=steps)
     budgets = check_sizes(eps, len(images), "eps", per_pixel=norm == "linf")
     sizes = TRAVEL * budgets / steps if step_size is None else check_sizes(step_size, len(images), "step_size")
+    leg = STEPS_BETWEEN_CHECKS if stop_early else steps
 
-    def attempt(task: Task, start: tuple[int, int] | None) -> Tensor:
-        budget, size = (values[task.rows.cpu()].to(task.images) for values in (budgets, sizes))
-        noise = None if start is None else unit_noise(task.images, task.rows, norm, *start)
-        return within_budget(task, budget, steps, size, norm, noise)
-
-    def solve(task: Task) -> Tensor:
-        found = attempt(task, starts[0])
-        for start in starts[1:]:
-            with torch.no_grad():
-                failed = ~task.succeeded(task.model(found))
-            if not failed.any():
-                break
-            found[failed] = attempt(task[failed], start)
+    def solve(whole: Task) -> Tensor:
+        """After each leg of each start, only the images that have not succeeded go on."""
+        task, found, x = whole, whole.images.clone(), whole.images
+        for index, (start, done) in enumerate(product(starts, range(0, steps, leg))):
+            if index:
+                with torch.no_grad():
+                    failed = ~task.succeeded(task.model(x))
+                task, x = task[failed], x[failed]
+                if not len(x):
+                    break
+            budget, size = (values[task.rows.cpu()].to(x) for values in (budgets, sizes))
+            if start and not done:
+                x = task.images + per_image(budget) * unit_noise(x, task.rows, norm, *start)
+            x = within_budget(task, x, budget, min(leg, steps - done), size, norm)
+            found.index_copy_(0, task.rows - whole.rows[0], x)
         return found
 
     return run_attack(solve, model, images, labels, targets=targets, norm=norm, batch_size=batch_size, members=ensemble)

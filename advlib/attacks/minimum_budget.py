@@ -2,19 +2,20 @@
 
 import math
 
-import numpy as np
 import torch
 from torch import Tensor, nn
 
-from advlib.attacks.descent import check_norm, steepest, unit_noise
+from advlib.attacks.bracket import Probe, ray
+from advlib.attacks.descent import DUAL, check_norm, length, steepest, unit_noise
 from advlib.attacks.fixed_budget import TRAVEL, within_budget
 from advlib.attacks.newton import follow_boundary
-from advlib.attacks.search import Probe, Search, run_search
+from advlib.attacks.search import Search, run_search
 from advlib.attacks.task import AttackResult
 from advlib.checks import check_images, check_sizes, check_whole
 from advlib.errors import InputError, unknown
 
 METHODS = ["auto", "fgsm", "pgd", "bim"]
+STRIDE = 0.6  # of the way to where that slope would reach the boundary
 
 
 def min_perturbation(
@@ -54,9 +55,8 @@ def min_perturbation(
             too_far = search.distance > ceiling
             search.best[too_far] = search.task.images[too_far]
         elif method == "fgsm":
-            _first_success(
-                search, search.along(steepest(search.clean_gradient, norm).contiguous()), ceiling, ratio=2**0.25
-            )
+            direction = steepest(search.clean_gradient, norm)
+            _first_success(search, ray(search.task.images, direction), ceiling, ratio=2**0.25)
         else:
             _first_success(search, _iterated(search, steps or 8, seed if method == "pgd" else None), ceiling, ratio=2)
 
@@ -65,24 +65,21 @@ def min_perturbation(
 
 def _iterated(search: Search, steps: int, seed: int | None) -> Probe:
     task, norm = search.task, search.norm
-    noise = None if seed is None else unit_noise(task.images, task.rows, norm, seed, 0)
+    noise = torch.zeros_like(task.images) if seed is None else unit_noise(task.images, task.rows, norm, seed, 0)
     # Along an L2 sphere the usual step leaves a random start some 12° from the best direction, which costs 2%.
-    travel = TRAVEL * (2 if norm == "l2" else 1)
-    return lambda which, eps: within_budget(
-        task[which], eps, steps, eps * travel / steps, norm, None if noise is None else noise[which]
-    )
+    travel, start = TRAVEL * (2 if norm == "l2" else 1), ray(task.images, noise)
+    return lambda which, eps: within_budget(task[which], start(which, eps), eps, steps, eps * travel / steps, norm)
 
 
 def _first_success(search: Search, probe: Probe, ceiling: float, ratio: float) -> None:
-    """Success is not monotone in the budget, so scan upwards by `ratio` and bisect only the first bracket."""
-    low, high = torch.zeros_like(search.distance), torch.full_like(search.distance, torch.inf)
-    first = min(0.5 / 255 * (1 if search.norm == "linf" else math.sqrt(search.best[0].numel())), ceiling / ratio)
-    which = search.everything
-    for eps in np.geomspace(first, ceiling, round(math.log(ceiling / first, ratio)) + 1).tolist():
-        fooled = search.offer(probe(which, low.new_full(which.shape, eps)), which=which)
-        high[which[fooled]] = eps
-        which = which[~fooled]
-        if not len(which):
-            break
-        low[which] = eps
-    search.bisect(probe, low, high)
+    """Success is not monotone in the budget, so scan upwards by `ratio` and close only the first bracket.
+
+    The scan strides, by at most doubling, over budgets that the clean image's own slope could not make succeed.
+    """
+    bracket, slope = search.from_clean_images(probe), length(search.clean_gradient, DUAL[search.norm])
+    first = 0.5 / 255 * (1 if search.norm == "linf" else math.sqrt(search.best[0].numel()))
+    sizes = torch.full_like(slope, min(first, ceiling / ratio))
+    while bracket.test(bracket.high.isinf() & (bracket.low < ceiling), sizes):
+        out_of_reach = (bracket.low - STRIDE * bracket.low_lead / slope).nan_to_num(0, posinf=0)
+        sizes = out_of_reach.clamp(ratio * bracket.low, 2 * bracket.low).clamp_max(ceiling)
+    bracket.close()

@@ -1,13 +1,12 @@
 """The fast minimum-norm attack, FMN (Pintor et al., 2021)."""
 
-import math
 from collections.abc import Sequence
 from functools import partial
 
 import torch
 from torch import Tensor, nn
 
-from advlib.attacks.descent import DUAL, check_norm, length, projection, steepest
+from advlib.attacks.descent import DUAL, check_norm, cosine, length, projection, steepest
 from advlib.attacks.search import Search, run_search, signed_distance
 from advlib.attacks.task import AttackResult
 from advlib.checks import check_images, check_whole
@@ -40,10 +39,6 @@ def fmn(
     )
 
 
-def cosine(first: float, last: float, step: int, steps: int) -> float:
-    return last + (first - last) * (1 + math.cos(math.pi * step / steps)) / 2
-
-
 def shrink_norm(search: Search, steps: int) -> None:
     task, norm = search.task, search.norm
     past_boundary = signed_distance(search)
@@ -53,15 +48,15 @@ def shrink_norm(search: Search, steps: int) -> None:
         lead = past_boundary(logits)
         gradient = task.gradient(lead, x)
         x = x.detach()
-        fooled = search.offer(x, None if task.members else logits)
+        fooled = search.offer(x, None if task.members else logits) > 0
 
-        rate = cosine(*RADIUS_RATE, step, steps)
+        rate = cosine(*RADIUS_RATE, step / steps)
         grown = radius * (1 + rate)
         remaining = (lead.detach().abs() / length(gradient, DUAL[norm])).nan_to_num(0, posinf=0)
         estimate = (length(x - task.images, norm) + remaining).maximum(grown).clamp_min(1e-6)
         grown = grown.where(search.distance.isfinite(), estimate)
         radius = torch.where(fooled, (radius * (1 - rate)).minimum(search.distance), grown)
 
-        size = cosine(FIRST_STEP, FIRST_STEP / 100, step, steps)
+        size = cosine(FIRST_STEP, FIRST_STEP / 100, step / steps)
         x = projection(task.images, radius, norm)(x.add(steepest(gradient, "l2"), alpha=size))
     search.offer(x)

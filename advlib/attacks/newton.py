@@ -11,7 +11,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from advlib.attacks.descent import DUAL, gradient_of, length, per_image, steepest
+from advlib.attacks.bracket import Bracket, ray
+from advlib.attacks.descent import DUAL, cosine, dot, gradient_of, length, per_image, steepest
 from advlib.attacks.minimum_norm import shrink_norm
 from advlib.attacks.search import Search, keep_where, signed_distance
 
@@ -67,10 +68,6 @@ class _Estimates:
             keep_where(better, new, kept, state.which)
 
 
-def _dot(a: Tensor, b: Tensor) -> Tensor:
-    return torch.linalg.vecdot(a.flatten(1), b.flatten(1))
-
-
 def _movable(vector: Tensor, x: Tensor) -> Tensor:
     """The vector without the parts that point out of the pixel range."""
     return vector.clamp(x.ceil().mul_(-HUGE), (1 - x).ceil_().mul_(HUGE))
@@ -90,7 +87,7 @@ def follow_boundary(search: Search, steps: int | None, ceiling: float) -> None:
         smooth = task.smooth_lead(logits / heat[:, None]) * heat
         if step == 0:
             class_weights = gradient_of(smooth, logits, keep_graph=True)
-        gradient = task.gradient(smooth, x).contiguous()
+        gradient = task.gradient(smooth, x)
         x, logits = x.detach(), logits.detach()
         lead = task.lead(logits)
 
@@ -99,7 +96,7 @@ def follow_boundary(search: Search, steps: int | None, ceiling: float) -> None:
         else:
             if step == 1:
                 search.retry(_acted_linearly(search, class_weights, x, logits), _aim_at_nearest_class)
-            overshoot = lead / _dot(gradient, state.velocity).clamp_min(TINY)
+            overshoot = lead / dot(gradient, state.velocity).clamp_min(TINY)
             before, state.crossing = state.crossing, state.radius - overshoot
             change = (state.crossing - before).abs() / state.crossing.abs()
             state.clock = state.clock + (1 + (SETTLED / change).nan_to_num(0).clamp_max(HURRY)) / (steps - 2 or 1)
@@ -125,14 +122,13 @@ def _advance(state: _State, x: Tensor, gradient: Tensor, lead: Tensor, norm: str
     tuning = TUNING[norm]
     pull = _movable(gradient, state.images if norm == "linf" else x)
     state.momentum = (pull / per_image(length(pull, DUAL[norm]) + TINY)).add_(state.momentum, alpha=tuning.momentum)
-    decay = (1 + (torch.pi * state.clock.clamp_max(1)).cos()) / 2
-    size = per_image(tuning.last_step + (tuning.first_step - tuning.last_step) * decay)
+    size = per_image(cosine(tuning.first_step, tuning.last_step, state.clock.clamp_max(1)))
     state.direction = steepest(pull, norm) if first else _turned(state, x, size, norm)
 
     moved = state.point()
     state.velocity = _movable(state.direction, moved)
-    expected = lead + tuning.trust * _dot(gradient, moved - x)
-    radius = state.radius - expected / _dot(gradient, state.velocity).clamp_min(TINY)
+    expected = lead + tuning.trust * dot(gradient, moved - x)
+    radius = state.radius - expected / dot(gradient, state.velocity).clamp_min(TINY)
     state.radius = 0.7 * radius if first else radius.clamp(state.radius / 2, state.radius * 2)
 
 
@@ -147,7 +143,7 @@ def _turned(state: _State, x: Tensor, size: Tensor, norm: str) -> Tensor:
 
 def _acted_linearly(search: Search, class_weights: Tensor, x: Tensor, logits: Tensor) -> Tensor:
     """Where the first step did just what its gradient said."""
-    predicted = _dot(search.clean_gradient, x - search.task.images)
+    predicted = dot(search.clean_gradient, x - search.task.images)
     actual = (class_weights * (logits - search.clean_logits)).nansum(1)
     return (actual - predicted).abs() < 1e-4 * predicted + search.clearance
 
@@ -163,13 +159,9 @@ def _aim_at_nearest_class(search: Search) -> None:
 
 def _confirm(search: Search, direction: Tensor, crossing: Tensor, ceiling: float) -> None:
     """Try just beyond each estimate, then ever further, wherever that could beat the best point so far."""
-    probe = search.along(direction)
-    low, high = crossing.clone(), torch.full_like(crossing, torch.inf)
-    for extra in 0.001 * 4.0 ** torch.arange(8):
-        radius = (crossing * (1 + extra.item())).clamp_max(ceiling)
-        which = (high.isinf() & (radius < search.distance)).nonzero()[:, 0]
-        if not len(which):
+    bracket = Bracket(ray(search.task.images, direction), search.offer, low=crossing)
+    for growth in range(8):
+        radius = (crossing * (1 + 0.001 * 4**growth)).clamp_max(ceiling)
+        if not bracket.test(bracket.high.isinf() & (radius < search.distance), radius):
             break
-        fooled = search.offer(probe(which, radius[which]), which=which)
-        high[which[fooled]], low[which[~fooled]] = radius[which[fooled]], radius[which[~fooled]]
-    search.bisect(probe, low, high)
+    bracket.close()

@@ -8,8 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from advlib.attacks.descent import TensorMap, length, per_image
-from advlib.attacks.minimum_norm import cosine
+from advlib.attacks.descent import TensorMap, cosine, dot, length, per_image
 from advlib.attacks.search import Search, run_search, signed_distance
 from advlib.attacks.task import AttackResult
 from advlib.checks import check_images, check_whole
@@ -75,7 +74,7 @@ def _attack(
 
         def objective(x: Tensor) -> Tensor:
             logits = search.task.model(x)
-            fooled.logical_or_(search.offer(x.detach(), logits))
+            fooled.logical_or_(search.offer(x.detach(), logits) > 0)
             size = (x - search.task.images).square().sum((1, 2, 3)) / unit**2
             return size + constant * loss(-past_boundary(logits) / unit)
 
@@ -99,14 +98,10 @@ def _adam(search: Search, objective: Objective, unit: Tensor, steps: int) -> Non
     change = torch.zeros_like(images, requires_grad=True)
     adam = torch.optim.Adam([change], fused=True)
     for step in range(steps):
-        adam.param_groups[0]["lr"] = cosine(40 / max(steps, 20), 0, step, steps)
+        adam.param_groups[0]["lr"] = cosine(40 / max(steps, 20), 0, step / steps)
         x = (((start + scale * change).tanh() + 1) / 2 + offset).clamp(0, 1)
-        change.grad = search.task.gradient(objective(x), change).contiguous()
+        change.grad = search.task.gradient(objective(x), change)
         adam.step()
-
-
-def _dot(a: Tensor, b: Tensor) -> Tensor:
-    return (a * b).sum((1, 2, 3), keepdim=True)
 
 
 def _projected_lbfgs(search: Search, objective: Objective, unit: Tensor, steps: int) -> None:
@@ -126,8 +121,8 @@ def _projected_lbfgs(search: Search, objective: Objective, unit: Tensor, steps: 
         trial = (x - step_size * _inverse_hessian_times(gradient * free, history, scale) * free).clamp_(0, 1)
         trial_value, trial_gradient = evaluate(trial)
         moved, bent = trial - x, (trial_gradient - gradient) * free
-        accepted = trial_value <= value + 1e-4 * _dot(gradient, moved).clamp_max(0)  # Armijo's condition
-        curvature, bend = _dot(moved, bent), _dot(bent, bent)
+        accepted = trial_value <= value + 1e-4 * per_image(dot(gradient, moved)).clamp_max(0)  # Armijo's condition
+        curvature, bend = per_image(dot(moved, bent)), per_image(dot(bent, bent))
         usable = accepted & (curvature > 1e-12)
         history.append((moved, bent, torch.where(usable, 1 / curvature, 0)))
         scale = (curvature / bend).where(usable, scale)
@@ -140,9 +135,9 @@ def _inverse_hessian_times(vector: Tensor, history: deque[tuple[Tensor, Tensor, 
     """The two-loop recursion. A pair of weight zero has no effect."""
     shares = []
     for moved, bent, weight in reversed(history):
-        shares.append(weight * _dot(moved, vector))
+        shares.append(weight * per_image(dot(moved, vector)))
         vector = vector.addcmul(bent, shares[-1], value=-1)
     vector = vector * scale
     for moved, bent, weight in history:
-        vector = vector.addcmul(moved, shares.pop() - weight * _dot(bent, vector))
+        vector = vector.addcmul(moved, shares.pop() - weight * per_image(dot(bent, vector)))
     return vector

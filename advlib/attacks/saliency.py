@@ -46,7 +46,7 @@ def _change_pairs(search: Search, theta: float, pairs: int) -> None:
     for remaining in range(pairs, -1, -1):
         x = values[which].view(-1, *task.images.shape[1:]).requires_grad_()
         logits = task.model(x)
-        fooled = search.offer(x.detach(), logits, which)
+        fooled = search.offer(x.detach(), logits, which) > 0
         if not remaining or fooled.all():
             break
         # The saliency map needs only two sums of the Jacobian's rows, however many classes there are.

@@ -1,4 +1,4 @@
-"""What the attacks that minimise a distance share: the best point so far, bisection, and a linear view of the model."""
+"""What the attacks that minimise a distance share: the best point so far, and a linear view of the model."""
 
 from collections.abc import Callable, Sequence
 from functools import cached_property
@@ -6,16 +6,13 @@ from functools import cached_property
 import torch
 from torch import Tensor, nn
 
-from advlib.attacks.descent import DUAL, TensorMap, length, per_image
+from advlib.attacks.bracket import Bracket, Probe, ray
+from advlib.attacks.descent import DUAL, TensorMap, length
 from advlib.attacks.losses import pick, without
 from advlib.attacks.task import AttackResult, Task, run_attack
 from advlib.inference import call_for_logits, without_tf32
 
-TOLERANCE = 0.004  # a bisection ends when its bracket is this narrow, relative to its upper end
-MAX_BISECTIONS = 30
 RIVALS = 9  # how many classes `class_slopes` measures
-
-Probe = Callable[[Tensor, Tensor], Tensor]  # (indices into the batch, one size each) -> candidate images
 
 
 def keep_where(better: Tensor, new: Tensor, kept: Tensor, which: Tensor) -> None:
@@ -47,30 +44,17 @@ class Search:
 
     @torch.no_grad()
     def offer(self, candidates: Tensor, logits: Tensor | None = None, which: Tensor | None = None) -> Tensor:
-        """Keep the candidates that are adversarial and closer than before. Returns which are adversarial."""
+        """Keep the candidates that are adversarial and closer than before. Returns the lead of each."""
         task, which = (self.task, self.everything) if which is None else (self.task[which], which)
-        fooled = task.lead(task.model(candidates) if logits is None else logits) > self.clearance[which]
+        lead = task.lead(task.model(candidates) if logits is None else logits) - self.clearance[which]
         distance = length(candidates - task.images, self.norm)
-        better = fooled & (distance < self.distance[which])
+        better = (lead > 0) & (distance < self.distance[which])
         keep_where(better, distance, self.distance, which)
         keep_where(better, candidates, self.best, which)
-        return fooled
+        return lead
 
-    def bisect(self, probe: Probe, low: Tensor, high: Tensor) -> None:
-        """Narrow each bracket, in place, from a size that fails to one that succeeds. Infinite ones are skipped."""
-        for _ in range(MAX_BISECTIONS):
-            which = (high - low > TOLERANCE * high).nonzero()[:, 0]
-            if not len(which):
-                break
-            middle = (low[which] + high[which]) / 2
-            fooled = self.offer(probe(which, middle), which=which)
-            high[which[fooled]], low[which[~fooled]] = middle[fooled], middle[~fooled]
-
-    def along(self, direction: Tensor) -> Probe:
-        images = self.task.images
-        return lambda which, size: (
-            images.index_select(0, which).addcmul_(direction.index_select(0, which), per_image(size)).clamp_(0, 1)
-        )
+    def from_clean_images(self, probe: Probe) -> Bracket:
+        return Bracket(probe, self.offer, torch.zeros_like(self.distance), self.task.lead(self.clean_logits))
 
     def retry(self, rows: Tensor, explore: Callable[["Search"], None]) -> None:
         """Search afresh for the images in the mask `rows`."""
@@ -80,8 +64,9 @@ class Search:
 
     def pull_back(self) -> None:
         """Slide each best point towards its image, up to the boundary."""
-        high = torch.where(self.distance.isfinite(), 1, self.distance)
-        self.bisect(self.along(self.best - self.task.images), torch.zeros_like(high), high)
+        bracket = self.from_clean_images(ray(self.task.images, self.best - self.task.images))
+        bracket.test(self.distance.isfinite(), torch.ones_like(self.distance))
+        bracket.close()
 
 
 def run_search(

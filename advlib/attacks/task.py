@@ -13,6 +13,7 @@ from advlib.attacks.losses import ensemble_adjusted, log_odds_against, margin
 from advlib.checks import check_labels
 from advlib.errors import InputError
 from advlib.inference import Prepared, call_for_logits, check_members, log_mean_softmax, prepared
+from advlib.runtime import generator
 
 
 @dataclass(frozen=True)
@@ -160,5 +161,5 @@ def _goals(
 
 def random_other_classes(labels: Tensor, classes: int, seed: int) -> Tensor:
     """For each label, a target drawn uniformly from the other classes."""
-    offsets = torch.randint(1, classes, labels.shape, generator=torch.Generator().manual_seed(seed))
+    offsets = torch.randint(1, classes, labels.shape, generator=generator(seed))
     return (labels + offsets.to(labels.device)) % classes

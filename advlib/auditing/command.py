@@ -15,7 +15,7 @@ from advlib.errors import InputError
 from advlib.image_files import ImageFiles, find_images, read_npz
 from advlib.inference import logits
 from advlib.models.loading import Loaded, load_model, match_classes
-from advlib.runtime import pick_device
+from advlib.runtime import pick_device, seeded_order
 from advlib.settings import Count, Natural, NonNegative, Settings
 
 
@@ -100,7 +100,7 @@ def _read(source: str, loaded: Loaded, labelled: bool, limit: int | None, seed: 
     """A named set's test split, a folder or an .npz file. With a limit, a seeded sample of it."""
 
     def sample(count: int) -> Tensor:
-        return torch.randperm(count, generator=torch.Generator().manual_seed(seed))[:limit].sort().values
+        return seeded_order(count, seed)[:limit].sort().values
 
     path, notes = Path(source).expanduser(), []
     images: Images

@@ -6,19 +6,16 @@ from typing import Literal
 
 import pandas as pd
 import torch
-from torch import Tensor, nn
+from torch import nn
 
 from advlib.data import Split, as_floats, locate, read_split
 from advlib.errors import InputError
 from advlib.inference import logits
 from advlib.models import build_model
 from advlib.models.full_size import load_imagenet_weights
+from advlib.runtime import seeded_order
 from advlib.store import Job, Result, Store, Work
 from advlib.training import Recipe, run_epochs
-
-
-def seeded_order(count: int, seed: int) -> Tensor:
-    return torch.randperm(count, generator=torch.Generator().manual_seed(seed))
 
 
 class Table(Job):

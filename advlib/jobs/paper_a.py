@@ -16,7 +16,7 @@ from advlib.derived import match_features
 from advlib.inference import features, log_mean_softmax, logits
 from advlib.jobs.common import Data, Fit, Table
 from advlib.js_delta import JSDelta, fit_temperature
-from advlib.runtime import mix_seeds, seeded
+from advlib.runtime import generator, mix_seeds, seeded
 from advlib.sharpness import sharpness
 from advlib.store import Job, Result, Work
 
@@ -61,7 +61,7 @@ class Attack(Job):
         sources, count = logits(model, images).argmax(1), len(classes)
         targets = {
             "other class": random_other_classes(sources, count, self.seed),
-            "any class": torch.randint(count, labels.shape, generator=torch.Generator().manual_seed(self.seed)),
+            "any class": torch.randint(count, labels.shape, generator=generator(self.seed)),
             "next class": (labels + 1) % count,
         }.get(self.goal)
 

@@ -13,8 +13,8 @@ from advlib.attacks.penalty import carlini_wagner, lbfgs
 from advlib.attacks.saliency import jsma
 from advlib.detectors import Detector, confidence
 from advlib.inference import logits
-from advlib.jobs.common import Data, Fit, Predictions, Table, seeded_order
-from advlib.runtime import mix_seeds
+from advlib.jobs.common import Data, Fit, Predictions, Table
+from advlib.runtime import mix_seeds, seeded_order
 from advlib.store import Job, Result, Store, Work
 from advlib.training import Recipe, train
 
