@@ -68,7 +68,7 @@ def in_this_process(work: Callable[[], object]) -> tuple[float, float]:
     ctypes.CDLL(None).malloc_trim(0)
     Path("/proc/self/clear_refs").write_text("5")
     before = _memory_mb("VmRSS")
-    return timed(work, enough=1)[0], _memory_mb("VmHWM") - before
+    return timed(work), _memory_mb("VmHWM") - before
 
 
 def as_command(*arguments: str, store: Path) -> tuple[float, float]:

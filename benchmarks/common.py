@@ -1,5 +1,6 @@
 """Timing, and the networks that the benchmarks attack."""
 
+import math
 import os
 import runpy
 import time
@@ -22,16 +23,20 @@ DEVICE = pick_device()
 RESULTS = Path(__file__).parent / "results" / DEVICE.type
 
 
-def timed(work: Callable[[], Any], enough: float = 4) -> tuple[float, Any]:
-    """The best of up to three runs, stopping after `enough` seconds. A GPU gets all three, to leave compilation out."""
-    times: list[float] = []
-    while len(times) < 3 and (sum(times) < enough or DEVICE.type == "cuda"):
+def race(contenders: dict[str, Callable[[], Any]], rounds: int = 3) -> dict[str, tuple[float, Any]]:
+    """Each one's best time, and its result. They take turns, so that a slow spell of the machine hits them alike."""
+    best: dict[str, tuple[float, Any]] = {}
+    for name, work in [*contenders.items()] * rounds:
         started = time.perf_counter()
         result = work()
         if DEVICE.type != "cpu":
             torch.accelerator.synchronize()
-        times.append(time.perf_counter() - started)
-    return min(times), result
+        best[name] = min(time.perf_counter() - started, best.get(name, [math.inf])[0]), result
+    return best
+
+
+def timed(work: Callable[[], Any]) -> float:
+    return race({"": work})[""][0]
 
 
 def network(name: str) -> nn.Module:

@@ -16,7 +16,7 @@ from torch import Tensor, nn
 import advlib
 from advlib import plots
 from advlib.attacks.descent import length
-from benchmarks.common import DEVICE, RESULTS, network, record, timed
+from benchmarks.common import DEVICE, RESULTS, network, race, record
 
 sys.modules["visdom"] = Mock()  # adversarial-library imports it for logging only
 import foolbox  # noqa: E402
@@ -30,6 +30,8 @@ WORK = {
     "minimum L∞": ("linf", 1), "minimum L2": ("l2", 1), "smallest FGSM": ("linf", 4), "FGSM": ("linf", 4),
     "BIM-10": ("linf", 1), "PGD-100": ("linf", 1), "C&W": ("l2", 1 / 4), "JSMA": ("l0", 1 / 8),
 }  # fmt: skip
+OURS = "advlib, by number of steps"
+MARKERS = {OURS: "o", "adv-lib FMN-100": "s", "adv-lib DDN-100": "^"}
 
 
 def bisected_fgsm(model: nn.Module, x: Tensor, y: Tensor) -> Tensor:
@@ -42,6 +44,14 @@ def bisected_fgsm(model: nn.Module, x: Tensor, y: Tensor) -> Tensor:
             fooled = (model(candidate).argmax(1) != y).view_as(eps)
         low, high, best = low.where(fooled, eps), eps.where(fooled, high), candidate.where(fooled, best)
     return best
+
+
+def predicted(model: nn.Module, attack: Callable[[], Tensor]) -> Tensor:
+    """Every advlib attack predicts on its result, which adds half to the cost of a single step."""
+    found = attack()
+    with torch.no_grad():
+        model(found)
+    return found
 
 
 def contenders(work: str, model: nn.Module, x: Tensor, y: Tensor, eps: float) -> Contenders:
@@ -72,13 +82,16 @@ def contenders(work: str, model: nn.Module, x: Tensor, y: Tensor, eps: float) ->
             first = ours(advlib.min_perturbation, method="fgsm", max_eps=CEILING)
             return {"advlib": first, "torchattacks, bisected": partial(bisected_fgsm, model, x, y)}
         case "FGSM":
-            return {"advlib": ours(advlib.fgsm, eps=eps), "torchattacks": partial(torchattacks.FGSM(model, eps), x, y)}
+            theirs = partial(torchattacks.FGSM(model, eps), x, y)
+            judged = {"torchattacks, then predicting": partial(predicted, model, theirs)}
+            return {"advlib": ours(advlib.fgsm, eps=eps), "torchattacks": theirs, **judged}
         case "BIM-10":
             theirs = partial(torchattacks.BIM(model, eps, eps / 4, 10), x, y)
             return {"advlib": ours(advlib.bim, eps=eps, steps=10), "torchattacks": theirs}
         case "PGD-100":
             return {
                 "advlib": ours(advlib.pgd, eps=eps),
+                "advlib, stop_early": ours(advlib.pgd, eps=eps, stop_early=True),
                 "torchattacks": partial(torchattacks.PGD(model, eps, eps / 40, 100), x, y),
                 "adv-lib": partial(adv_lib.pgd_linf, model, x, y, eps, steps=100, relative_step_size=1 / 40),
                 "foolbox": fool(kinds.LinfPGD(rel_stepsize=1 / 40, steps=100), eps),
@@ -96,7 +109,7 @@ def contenders(work: str, model: nn.Module, x: Tensor, y: Tensor, eps: float) ->
     return {"advlib": ours(advlib.jsma, targets=runner_up), "torchattacks": partial(jsma, x, runner_up)}
 
 
-def compare(name: str, count: int, works: list[str]) -> pd.DataFrame:
+def compare(name: str, count: int, works: list[str], rounds: int) -> pd.DataFrame:
     model, rows = network(name), []
     images = advlib.load_dataset("cifar10", "test")[0][-4 * count :]  # the search was tuned on other images
     eps = advlib.min_perturbation(model, images[:32]).distance.median().item()  # so that about half succeed
@@ -104,8 +117,8 @@ def compare(name: str, count: int, works: list[str]) -> pd.DataFrame:
         norm, share = WORK[work]
         x = images[: round(share * count)]
         y, own = advlib.logits(model, x).argmax(1), None
-        for contender, attack in contenders(work, model, x, y, eps).items():
-            seconds, found = timed(attack)
+        field = contenders(work, model, x, y, eps)
+        for contender, (seconds, found) in race(field, 1 if work in ("C&W", "JSMA") else rounds).items():
             # Peers stop at the very boundary, so they are judged a hair further out, and charged nothing for it.
             fooled = advlib.logits(model, (x + 1.001 * (found - x)).clamp(0, 1)).argmax(1) != y
             distance = length(found - x, norm).where(fooled, torch.nan)
@@ -119,17 +132,17 @@ def compare(name: str, count: int, works: list[str]) -> pd.DataFrame:
 
 
 def plot() -> None:
-    table = pd.concat(pd.read_csv(path) for path in RESULTS.glob("peers_*.csv"))
+    table = pd.concat(pd.read_csv(path) for path in sorted(RESULTS.glob("peers_*.csv")))
+    table["distance"] = 1 / table.advlib_ratio
+    table["attack"] = table.attack.str.replace(r"^advlib(, .*)?$", OURS, regex=True)
     plots.use_style()
-    for axis, work in zip(plots.subplots(2, 5, 3.6), ("minimum L∞", "minimum L2"), strict=True):
-        rows = table[table.work == work].assign(distance=lambda d: 1 / d.advlib_ratio)
-        ours = rows.attack.str.fullmatch(r"advlib(, .*)?")
-        peers = rows[rows.attack == "adv-lib FMN-100"]  # the faster peer, and never the weaker
-        style = {"x": "time_vs_advlib", "y": "distance", "hue": "network", "hue_order": sorted(set(rows.network))}
-        sns.lineplot(rows[ours], marker="o", legend=False, ax=axis, **style)
-        sns.scatterplot(peers, style="attack", markers=["s"], s=70, legend=work == "minimum L2", ax=axis, **style)
+    for axis, work in zip(plots.subplots(2, 5.2, 3.6), ("minimum L∞", "minimum L2"), strict=True):
+        rows = table[(table.work == work) & table.attack.isin(MARKERS)]
+        style = {"x": "time_vs_advlib", "y": "distance", "hue": "network", "ax": axis}
+        sns.lineplot(rows[rows.attack == OURS], legend=False, **style)
+        sns.scatterplot(rows, style="attack", markers=MARKERS, s=60, legend=work == "minimum L2", **style)
         axis.set(xscale="log", title=work, xlabel="time / advlib's default", ylabel="distance / advlib's default")
-        axis.set_xticks([0.5, 1, 2, 5, 10], ["0.5", "1", "2", "5", "10"])
+        axis.set_xticks([0.5, 1, 2, 5, 10, 20], ["0.5", "1", "2", "5", "10", "20"])
         axis.minorticks_off()
     sns.move_legend(axis, "center left", bbox_to_anchor=(1, 0.5))
     (RESULTS / "distance_against_time.png").write_bytes(plots.to_png(110))
@@ -141,11 +154,12 @@ if __name__ == "__main__":
     parser.add_argument("--networks", nargs="+", default=[*published, "standard", "adversarial"])
     parser.add_argument("--work", nargs="+", default=list(WORK), choices=WORK)
     parser.add_argument("--images", type=int, help="default: 64 for a ResNet on a CPU, and otherwise 256")
+    parser.add_argument("--rounds", type=int, default=3, help="the best time counts; C&W and JSMA run once")
     arguments = parser.parse_args()
     for name in arguments.networks:
         count = arguments.images or (64 if "resnet" in name and DEVICE.type == "cpu" else 256)
         works = [work for work in arguments.work if work != "JSMA" or name == arguments.networks[0]]
-        table = compare(name, count, works)
+        table = compare(name, count, works, arguments.rounds)
         if (earlier := RESULTS / f"peers_{name}.csv").exists():  # work that was not asked for keeps its rows
             table = pd.concat([table, pd.read_csv(earlier).query("work not in @works")])
         record(f"peers_{name}", table)

@@ -13,7 +13,7 @@ from torchvision.transforms import v2
 import advlib
 from advlib import acceleration
 from advlib.training import Recipe
-from benchmarks.common import DEVICE, record, timed
+from benchmarks.common import DEVICE, race, record, timed
 
 AUGMENTATION = {"shift": 4, "flip": True, "degrees": 2, "jitter": 0.25}
 KINDS = {"plain": {}, "SAM": {"sam_radius": 0.3}, "adversarial": {"adversary": {"steps": 7}}}
@@ -83,13 +83,15 @@ if __name__ == "__main__":
     if arguments.throughput:
         data = [each[: 5120 if on_gpu else 16] for each in data]
         for name in PAPER_ARCHITECTURES:
-            seconds, _ = timed(partial(fit, advlib.train, name, *data, epochs=1))
+            seconds = timed(partial(fit, advlib.train, name, *data, epochs=1))
             rows.append({"architecture": name, "images_per_second": len(data[0]) / seconds})
         record("throughput", pd.DataFrame(rows))
     else:
         for kind, recipe in KINDS.items():
-            for name, loop in (("advlib", advlib.train), ("torchvision", textbook_loop)):
-                seconds, model = timed(partial(fit, loop, arguments.architecture, *data, epochs=2, **recipe))
+            loops = {"advlib": advlib.train, "torchvision": textbook_loop}
+            given = arguments.architecture, *data
+            field = {name: partial(fit, loop, *given, epochs=2, **recipe) for name, loop in loops.items()}
+            for name, (seconds, model) in race(field).items():
                 accuracy = (advlib.logits(model, test_images).argmax(1) == test_labels).float().mean().item()
                 rows.append({"training": kind, "loop": name, "seconds": seconds, "accuracy": 100 * accuracy})
         record("training", pd.DataFrame(rows))
