@@ -15,21 +15,25 @@ from advlib.image_files import ImageFiles
 from advlib.inference import check_members, ensemble_probabilities, log_mean_softmax
 from advlib.runtime import seeded_order
 
+VALUES_AT_ONCE = 2**17  # keeps the intermediate tensors in a CPU's cache
+
 
 def js_distance(p: Tensor, q: Tensor) -> Tensor:
     """The Jensen-Shannon distance (the root of the divergence, natural log) along the last axis, in float64."""
-    p, q = _distribution(p, "p"), _distribution(q, "q")
+    p, q = as_tensor(p, "p"), as_tensor(q, "q")
     axes = zip(p.shape[::-1], q.shape[::-1], strict=False)
-    if p.shape[-1] != q.shape[-1] or any(m != n and 1 not in (m, n) for m, n in axes):
-        raise InputError(f"p and q have shapes {tuple(p.shape)} and {tuple(q.shape)}; give shapes that match.")
-    return _js_distance(p, q.to(p.device))
+    if not p.ndim or p.shape[-1:] != q.shape[-1:] or any(m != n and 1 not in (m, n) for m, n in axes):
+        raise InputError(f"p and q have shapes {tuple(p.shape)} and {tuple(q.shape)}; give matching probabilities.")
+    device = "cpu" if p.is_mps else p.device  # MPS has no float64
+    p, q = torch.broadcast_tensors(p.to(device), q.to(device))
+    shape, rows = p.shape[:-1], VALUES_AT_ONCE // max(p.shape[-1], 1) + 1
+    parts = zip(*(each.reshape(shape.numel(), p.shape[-1]).split(rows) for each in (p, q)), strict=True)
+    return torch.cat([_js_distance(_distribution(a, "p"), _distribution(b, "q")) for a, b in parts]).view(shape)
 
 
 def _distribution(values: Tensor, name: str) -> Tensor:
-    values = as_tensor(values, name)
-    values = (values.cpu() if values.is_mps else values).double()  # MPS has no float64
-    total = values.sum(-1, keepdim=True)
-    if not values.ndim or not ((values >= 0).all() and ((total - 1).abs() < 0.01).all()):
+    total = values.sum(-1, keepdim=True, dtype=torch.float64)
+    if not ((values >= 0).all() and ((total - 1).abs() < 0.01).all()):
         raise InputError(f"{name} does not hold probabilities along its last axis; apply softmax to logits first.")
     return values / total
 

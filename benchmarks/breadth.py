@@ -12,15 +12,19 @@ from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 
+import numpy as np
 import pandas as pd
 import psutil
 import torch
+from torchvision.utils import save_image
 
 import advlib
+from advlib.image_files import ImageFiles, find_images, read_npz
 from advlib.store import read_entry, write_entry
 from benchmarks.common import record, timed
 
 SMALL = 100
+FACTORY = 'import advlib\nbuild = lambda: advlib.build_model("tiny_plain", channels=1)'
 
 
 def cases(count: int, scratch: Path) -> dict[str, Callable[[], object]]:
@@ -34,6 +38,11 @@ def cases(count: int, scratch: Path) -> dict[str, Callable[[], object]]:
     torch.save(model.state_dict(), weights := scratch / "weights.pt")
     entry, stored = scratch / "entry.safetensors", {"images": torch.rand(10 * count, 3, 32, 32)}
     write_entry(entry, stored, {"inputs": {}})
+    (factory := scratch / "factory.py").write_text(FACTORY)
+    (folder := scratch / "images").mkdir()
+    for row, image in enumerate(images):
+        save_image(image, folder / f"{row}.png")
+    np.savez(arrays := scratch / "images.npz", images=stored["images"])
     searches = {
         f"min_perturbation {m}": partial(advlib.min_perturbation, *given, method=m)
         for m in ("auto", "fgsm", "pgd", "bim")
@@ -53,6 +62,10 @@ def cases(count: int, scratch: Path) -> dict[str, Callable[[], object]]:
         "Detector.fit": partial(advlib.Detector(members).fit, images, distances[:2] < 0.5),
         "Detector.score": partial(detector.score, images),
         "load_weights (one size)": partial(advlib.load_weights, model, weights),
+        "load_model (one size)": partial(advlib.load_model, f"{factory}:build", weights),
+        "start (one size)": partial(advlib.start, "90_scoreboard"),
+        "image folder": lambda: ImageFiles.of(find_images(folder)[0])[:],
+        "npz file, ×10 images": partial(read_npz, arrays),
         "audit, save": lambda: advlib.audit(*given, ensemble=members).save(scratch),
         "store write, ×10 images": partial(write_entry, entry, stored, {"inputs": {}}),
         "store read, ×10 images": partial(read_entry, entry, {}),
@@ -90,13 +103,14 @@ if __name__ == "__main__":
         with tempfile.TemporaryDirectory() as folder:
             scratch, small = Path(folder), size == "small"
             work = cases(count, scratch)
-            work["load_dataset, 10,000 and 50,000"] = partial(
-                advlib.load_dataset, "cifar10", "test" if small else "train"
-            )
+            split = "test" if small else "train"
+            work["load_dataset, 10,000 and 50,000"] = partial(advlib.load_dataset, "cifar10", split)
             results = {name: in_this_process(each) for name, each in work.items()}
             sizes = [f"--set=b.train_images={count}", f"--set=b.test_images={count // 2}"]
             for state in ("cold", "cached"):
                 results[f"advlib run 21, {state}"] = as_command("run", "21", *sizes, f"--out={folder}", store=scratch)
+            audited = f"{folder}/factory.py:build", f"{folder}/images", f"--weights={folder}/weights.pt"
+            results["advlib audit"] = as_command("audit", *audited, f"--out={folder}", store=scratch)
             for arguments in ("--help", "cache"):
                 results[f"advlib {arguments} (one size)"] = as_command(arguments, store=scratch)
         for name, (seconds, memory) in results.items():

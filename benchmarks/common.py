@@ -13,6 +13,7 @@ import torch
 from torch import nn
 
 from advlib.jobs.common import Fit, Images
+from advlib.models.loading import load_model
 from advlib.plans import PlanA, PlanB
 from advlib.profile_files import load_profiles
 from advlib.runtime import pick_device
@@ -36,7 +37,7 @@ def race(contenders: dict[str, Callable[[], Any]], rounds: int = 3) -> dict[str,
 
 
 def timed(work: Callable[[], Any]) -> float:
-    return race({"": work})[""][0]
+    return race({"": lambda: work() is None})[""][0]  # drops each result, which would count towards peak memory
 
 
 def network(name: str) -> nn.Module:
@@ -44,6 +45,8 @@ def network(name: str) -> nn.Module:
     if name in ("resnet20", "resnet32"):
         load = runpy.run_path(str(Path(os.environ["ADVLIB_TEST_REFERENCE"], "resnets.py")))["load"]
         return load(int(name[-2:])).to(DEVICE)
+    if name == "imagenet":
+        return load_model("timm/resnet18.a1_in1k").model.to(DEVICE)
     hardened = Recipe(epochs=4, adversary={"eps": 4 / 255, "steps": 2, "relative_step": 0.625})  # type: ignore[arg-type]
     jobs = {
         "standard": PlanB(load_profiles("laptop")[0]).target,

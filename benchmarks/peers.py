@@ -11,6 +11,7 @@ from unittest.mock import Mock
 import pandas as pd
 import seaborn as sns
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 
 import advlib
@@ -112,6 +113,8 @@ def contenders(work: str, model: nn.Module, x: Tensor, y: Tensor, eps: float) ->
 def compare(name: str, count: int, works: list[str], rounds: int) -> pd.DataFrame:
     model, rows = network(name), []
     images = advlib.load_dataset("cifar10", "test")[0][-4 * count :]  # the search was tuned on other images
+    if name == "imagenet":
+        images = F.interpolate(images, 224, mode="bilinear")
     eps = advlib.min_perturbation(model, images[:32]).distance.median().item()  # so that about half succeed
     for work in works:
         norm, share = WORK[work]

@@ -80,3 +80,10 @@ def test_the_temperature_that_calibrates():
     assert fit_temperature([logits], torch.tensor([0, 0, 0, 1])) == pytest.approx(2, rel=1e-4)
     metric = advlib.JSDelta([ECHO], as_images([0.9, 0.1]), [0], temperature=2)
     assert metric.probabilities(as_images([0.9, 0.1]))[0].tolist() == pytest.approx([0.75, 0.25])
+
+
+def test_js_distance_broadcasts_however_large_the_input():
+    p, q = torch.rand(2, 150, 10, generator=generator(0), dtype=torch.double).softmax(2)
+    expected = jensenshannon(*torch.broadcast_tensors(p[:, None], q), axis=2)
+    torch.testing.assert_close(advlib.js_distance(p[:, None], q), torch.from_numpy(expected))
+    assert advlib.js_distance(p[:0], q[0]).shape == (0,)
