@@ -79,12 +79,13 @@ class Prepared:
 
     @cached_property
     def batch_size(self) -> int:
-        """On a CPU, one image shows how wide the model's layers are, where there are enough images to repay that."""
+        """On a CPU it follows the model's widest layer, where there are enough images to repay measuring that."""
         widths = [self._probe.shape[1:].numel()]
         if self.device.type == "cpu" and self._count > 32:
             widths[0] *= 2  # an attack keeps many tensors of the images' size
-            with torch.no_grad(), _watching(self.module, (nn.Conv2d, nn.Linear), lambda _, y: widths.append(_size(y))):
-                self.module(self.place(self._probe[:1]))
+            watching = _watching(self.module, (nn.Conv2d, nn.Linear), lambda _, y: widths.append(y.numel() // 2))
+            with suppress(Exception), torch.no_grad(), watching:  # the model may not take a batch of two
+                self.module(self.place(self._probe))
         return default_batch_size(max(widths), self.device)
 
     @cached_property
@@ -162,10 +163,6 @@ class Prepared:
             if _are_probabilities(extremes) and (torch.cat([result, extremes]) != result[0]).any():
                 raise InputError("The model returns probabilities; remove its final softmax so that it returns logits.")
         return result
-
-
-def _size(output: Any) -> int:
-    return output.numel() if isinstance(output, Tensor) else 0
 
 
 def _without_subnormals(output: Tensor) -> Tensor:

@@ -58,6 +58,21 @@ def test_fgsm_takes_the_first_of_several_crossings():
     assert result.distance.item() == pytest.approx(0.1, rel=0.01)
 
 
+def test_fgsm_fails_only_after_a_fine_scan():
+    def spike(x):
+        """Class 1 wins only between 0.035 and 0.055 above grey, of which the slope at grey gives no hint."""
+        rise = x.mean(1) - 0.5
+        return torch.stack([0 * rise, rise - 1 + 3 * (1 - (rise - 0.045).abs() / 0.015).relu()], 1)
+
+    result = advlib.min_perturbation(Wrapped(nn.Flatten(), after=spike), torch.full((1, 1, 2, 2), 0.5), method="fgsm")
+    assert result.distance.item() == pytest.approx(7 / 201, rel=0.004)
+
+
+@pytest.mark.parametrize("method", ["auto", "fgsm", "bim"])
+def test_a_ceiling_too_small_for_float32_ends_in_failure(method):
+    assert not advlib.min_perturbation(linear(), grey_images(), method=method, max_eps=1e-45).success.any()
+
+
 @pytest.mark.parametrize(
     ("lead", "most_probes"),
     [

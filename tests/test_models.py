@@ -114,6 +114,20 @@ def test_an_exported_model_is_attacked_like_its_source():
     assert torch.equal(*(advlib.fgsm(model, grey_images(), eps=0.1).images for model in (exported, linear())))
 
 
+def test_a_model_that_takes_one_batch_size_only_gives_its_logits():
+    images = grey_images(40)
+    exported = torch.export.export(linear(), (images,)).module()
+    torch.testing.assert_close(advlib.logits(exported, images), linear()(images))
+
+
+def test_a_stem_works_under_the_models_own_autocast():
+    Stem.speed_up(stem := copy.deepcopy(layer := nn.Conv2d(3, 4, 3, 2).requires_grad_(False)))
+    x = IMAGES.clone().requires_grad_()
+    with torch.autocast("cpu"):
+        totals = [each(x).sum() for each in (stem, layer)]
+    torch.testing.assert_close(*(torch.autograd.grad(total, x)[0] for total in totals), atol=0.02, rtol=0.02)
+
+
 def test_any_error_of_the_model_is_one_sentence():
     with pytest.raises(advlib.InputError, match=r"shape \(4, 3, 32, 32\) \(ValueError: expected 2D"):
         advlib.logits(nn.BatchNorm1d(3), IMAGES)

@@ -15,7 +15,7 @@ from advlib.checks import check_images, check_sizes, check_whole
 from advlib.errors import InputError, unknown
 
 METHODS = ["auto", "fgsm", "pgd", "bim"]
-STRIDE = 0.6  # of the way to where that slope would reach the boundary
+STRIDE = 0.6
 
 
 def min_perturbation(
@@ -55,12 +55,17 @@ def min_perturbation(
             too_far = search.distance > ceiling
             search.best[too_far] = search.task.images[too_far]
         elif method == "fgsm":
-            direction = steepest(search.clean_gradient, norm)
-            _first_success(search, ray(search.task.images, direction), ceiling, ratio=2**0.25)
+            _along_gradient(search, ceiling, STRIDE)
+            search.retry(search.distance.isinf(), lambda rest: _along_gradient(rest, ceiling, stride=0))
         else:
             _first_success(search, _iterated(search, steps or 8, seed if method == "pgd" else None), ceiling, ratio=2)
 
     return run_search(explore, model, images, labels, targets=targets, norm=norm, batch_size=batch_size)
+
+
+def _along_gradient(search: Search, ceiling: float, stride: float) -> None:
+    probe = ray(search.task.images, steepest(search.clean_gradient, search.norm))
+    _first_success(search, probe, ceiling, 2**0.25, stride)
 
 
 def _iterated(search: Search, steps: int, seed: int | None) -> Probe:
@@ -71,15 +76,15 @@ def _iterated(search: Search, steps: int, seed: int | None) -> Probe:
     return lambda which, eps: within_budget(task[which], start(which, eps), eps, steps, eps * travel / steps, norm)
 
 
-def _first_success(search: Search, probe: Probe, ceiling: float, ratio: float) -> None:
+def _first_success(search: Search, probe: Probe, ceiling: float, ratio: float, stride: float = 0) -> None:
     """Success is not monotone in the budget, so scan upwards by `ratio` and close only the first bracket.
 
-    The scan strides, by at most doubling, over budgets that the clean image's own slope could not make succeed.
+    A step grows, up to doubling, to `stride` of the way to where the clean image's slope would reach the boundary.
     """
     bracket, slope = search.from_clean_images(probe), length(search.clean_gradient, DUAL[search.norm])
     first = 0.5 / 255 * (1 if search.norm == "linf" else math.sqrt(search.best[0].numel()))
-    sizes = torch.full_like(slope, min(first, ceiling / ratio))
+    sizes = torch.full_like(slope, min(first, ceiling / ratio)).clamp_min(torch.finfo(slope.dtype).tiny)
     while bracket.test(bracket.high.isinf() & (bracket.low < ceiling), sizes):
-        out_of_reach = (bracket.low - STRIDE * bracket.low_lead / slope).nan_to_num(0, posinf=0)
-        sizes = out_of_reach.clamp(ratio * bracket.low, 2 * bracket.low).clamp_max(ceiling)
+        reach = (bracket.low - stride * bracket.low_lead / slope).nan_to_num(0, posinf=0)
+        sizes = reach.clamp(ratio * bracket.low, 2 * bracket.low).clamp_max(ceiling)
     bracket.close()

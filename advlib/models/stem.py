@@ -39,7 +39,8 @@ class _ByCells(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None]:
         layer, (height, width) = ctx.layer, ctx.size
-        cells = F.conv2d(gradient, layer.cell_weight, padding=[n - 1 for n in layer.cell_weight.shape[2:]])
+        weight = layer.cell_weight  # the gradient has another type if the model uses autocast
+        cells = F.conv2d(gradient.to(weight.dtype), weight, padding=[n - 1 for n in weight.shape[2:]])
         by_row = cells.permute(0, 2, 3, 1).unflatten(3, (layer.stride[0], -1)).transpose(2, 3)
         padded = by_row.flatten(1, 2).flatten(2).unflatten(2, (-1, layer.in_channels)).permute(0, 3, 1, 2)
         top, left = (0, 0) if layer.padding == "valid" else layer.padding
