@@ -95,8 +95,8 @@ def attack(model: nn.Module, metric: JSDelta, data: Split, eps: float) -> Explor
 
         axes = plots.subplots(5, 2.3, 3, width_ratios=[1, 1, 1, 1.3, 1.3])
         _show(axes[0], source, data.classes[before])
-        _show(axes[1], plots.amplified(result.images - source), "perturbation (amplified)")
-        _show(axes[2], result.images, f"{data.classes[after]}: {verdict}")
+        _show(axes[1], plots.amplified(result.images - source), "perturbation\n(amplified)")
+        _show(axes[2], result.images, f"{data.classes[after]}\n{verdict}")
         shown = (own.amax(0) + theirs.amax(0)).argsort(descending=True)[:5].flip(0)
         for axis, title, values in ((axes[3], "attacked model", own), (axes[4], "ensemble", theirs)):
             for offset, label, colour, row_values in zip(

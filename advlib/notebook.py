@@ -107,13 +107,13 @@ class Run:
         csv = table.to_csv(index=False, float_format="%.6g", lineterminator="\n")
         self._report({"text/html": html, "text/plain": text}, table=name, title=title, csv=csv)
 
-    def figure(self, name: str, caption: str) -> None:
-        """Show the current figure, at the profile's resolution."""
+    def figure(self, name: str, caption: str, data: str | None = None) -> None:
+        """Show the current figure, at the profile's resolution. `data` names its data, if not the profile's."""
         name, title = self._titled("figure", name, caption)
         width = round(plt.gcf().get_figwidth() * 80)
-        data = {"image/png": base64.b64encode(to_png(self.profile.dpi)).decode(), "text/plain": title}
-        self._report(data, {"image/png": {"width": width}}, figure=name, title=title, width=width)
-        display({"text/html": f"<i>{escape(title)} ({self.dataset_title})</i>"}, raw=True)
+        picture = {"image/png": base64.b64encode(to_png(self.profile.dpi)).decode(), "text/plain": title}
+        self._report(picture, {"image/png": {"width": width}}, figure=name, title=title, width=width)
+        display({"text/html": f"<i>{escape(title)} ({escape(data or self.dataset_title)})</i>"}, raw=True)
 
     def judge(self, *claims: Claim) -> None:
         """Show each claim's published figure, the intervals measured here, and its verdict."""

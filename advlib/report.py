@@ -4,6 +4,7 @@ import base64
 import io
 import os
 import platform
+import re
 import subprocess
 from collections.abc import Sequence
 from datetime import UTC, datetime
@@ -59,6 +60,8 @@ def finish_notebook(path: Path, profile: Profile, about: dict[str, str]) -> None
     notebook.metadata.advlib = {"dataset": profile.dataset, "about": about, "settings": settings}
     nbformat.write(notebook, path)
     page, _ = HTMLExporter().from_notebook_node(notebook, {"metadata": {"name": path.stem}})
+    page = re.sub(r'href="(\d\d_\w+)\.ipynb"', r'href="\1.html"', page)  # a browser would download the notebook
+    page = page.replace("</head>", "<style>.jp-InputArea-editor pre { white-space: pre-wrap }</style></head>", 1)
     path.with_suffix(".html").write_text(page, encoding="utf-8")
 
 

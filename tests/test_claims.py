@@ -164,3 +164,10 @@ def test_seeds_get_their_own_axis_whichever_key_comes_first(order):
 def test_a_constant_answer_does_not_generalise_on_unbalanced_classes():
     rows = frame(set=["D_rand"]).assign(label=lambda d: (d.image % 10).where(d.u > 0.3, 1), prediction=1)
     assert paper_a.generalisation(rows).verdict != "held"
+
+
+def test_a6_counts_only_the_images_behind_its_means():
+    rows = frame(recipe=["standard", "sam", "adversarial"], norm=["l2"])
+    rows = rows.assign(distance=1 + rows.u, correct=(rows.recipe != "sam") | (rows.image < 30))
+    counts = [each.estimate.n for each in paper_a.feature_distance(rows).conditions]
+    assert counts == [30, rows.image.nunique()]

@@ -42,6 +42,7 @@ def test_runs_add_up_to_one_report_whose_links_work(tmp_path, capsys):
     assert {"20_attackability.html", "21_detectors.ipynb", "figures/B1.png", "tables/B3.csv"} <= links
     assert all((tmp_path / "out" / link).exists() for link in links)
     assert "Profile &lt;b&gt;" in index
+    assert 'href="20_attackability.html"' in (tmp_path / "out/21_detectors.html").read_text()
 
 
 @pytest.mark.parametrize(

@@ -94,7 +94,7 @@ def audit(
         ]
         table = table.join(pd.concat(columns, ignore_index=True))
         agreeing = [_predict(each, images, batch_size)[1] == predictions for each in members]
-        checks["sibling_agreement"] = min(round(100 * each.float().mean().item()) for each in agreeing)
+        checks["sibling_agreement"] = min(100 * int(each.sum()) // len(each) for each in agreeing)
         table["kind"] = pd.Series(np.where(table.js_delta < bug_below, "bug", "feature")).where(table.js_delta.notna())
         table["universally_attackable"] = table.attackable & table.pop("attackable_for_siblings")
     if class_names is not None:

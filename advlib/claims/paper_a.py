@@ -24,10 +24,8 @@ def _exceeds(
 ) -> Condition:
     arrays = (by_seed(frame, frame[column]) for frame in (more, less))
     estimate = bootstrap(lambda a, b: statistic(a) - statistic(b), *arrays)
-    counted = min(
-        frame.image[frame[column].notna()].nunique() for frame in (more, less)
-    )  # images behind the rarer side
-    return Condition(quantity, estimate._replace(n=counted), above=0)
+    rarer = min(frame.image[frame[column].notna()].nunique() for frame in (more, less))
+    return Condition(quantity, estimate._replace(n=rarer), above=0)
 
 
 def _split(frame: pd.DataFrame, column: str, *values: object) -> list[pd.DataFrame]:
@@ -91,8 +89,9 @@ def feature_distance(rows: pd.DataFrame) -> Claim:
     conditions = []
     for recipe, bounds in (("sam", {"above": 0.8, "below": 1.25}), ("adversarial", {"above": 1.25})):
         for norm in rows.norm.unique():
-            pair = (sizes[(rows.recipe == name) & (rows.norm == norm)].to_numpy() for name in (recipe, "standard"))
+            pair = [sizes[(rows.recipe == name) & (rows.norm == norm)].to_numpy() for name in (recipe, "standard")]
             ratio = bootstrap(lambda a, b: np.nanmean(a) / np.nanmean(b), *pair)
+            ratio = ratio._replace(n=int(np.isfinite(pair).sum(1).min()))
             conditions.append(Condition(f"mean ε_f in {norm}: {recipe} / standard", ratio, **bounds))
     return Claim("A6", "SAM leaves ε_f as it is; adversarial training raises it.", conditions)
 
