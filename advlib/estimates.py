@@ -2,6 +2,7 @@
 
 import time
 from functools import cache
+from itertools import pairwise
 from typing import NamedTuple
 
 import torch
@@ -17,7 +18,7 @@ SIZES = {"digits": (1297, 500), "cifar10": (50_000, 10_000), "cifar100": (50_000
 # What each kind of pass over an image costs, in training steps.
 GRADIENT, FORWARD = 0.7, 0.35
 # About how many gradients a search takes per image, where its options do not say.
-SEARCH_GRADIENTS = {"auto": 20, "fgsm": 10, "pgd": 85, "bim": 85, "jsma": 40}
+SEARCH_GRADIENTS = {"auto": 20, "fgsm": 6, "pgd": 50, "bim": 50, "jsma": 40}
 
 
 class Cost(NamedTuple):
@@ -47,8 +48,9 @@ def measure(architecture: str, image: tuple[int, ...], device: torch.device) -> 
     size = sum(tensor.nbytes for tensor in model.state_dict().values())
     count = 128 if device.type != "cpu" or size < 2**22 else 4
     images, labels = torch.zeros(count, *image), torch.zeros(count, dtype=torch.long)
-    times = [time.perf_counter() for _ in run_epochs(model, images, labels, Recipe(epochs=3, learning_rate=1e-9), 0)]
-    return Cost(min(times[1] - times[0], times[2] - times[1]) / count, size)
+    recipe = Recipe(epochs=12 if size < 2**22 else 3, learning_rate=1e-9)  # the best of many outlasts a busy moment
+    times = [time.perf_counter() for _ in run_epochs(model, images, labels, recipe, 0)]
+    return Cost(min(after - before for before, after in pairwise(times)) / count, size)
 
 
 def estimate(job: Job, device: torch.device) -> Cost:

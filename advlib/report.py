@@ -115,6 +115,8 @@ def write_report(out: Path) -> str:
     (out / "index.html").write_text(index, encoding="utf-8")
 
     lines = [f"{row.id}  {row.dataset}  {row.verdict:9}  {row.claim}" for row in verdicts.itertuples()]
+    if lines:
+        lines.insert(0, "Claims (numbered apart from the tables; the notebooks explain each term and rule):")
     if "digits" in set(verdicts.dataset):
         lines.append("Digits illustrate the methods; they do not test the papers.")
     return "\n\n".join(

@@ -175,3 +175,14 @@ def test_a_transformers_model_sees_what_its_processor_would_give(tmp_path):
     expected = bare(**processor(images=pixels, return_tensors="pt")).logits
     torch.testing.assert_close(advlib.logits(loaded.model, pixels / 255), expected)
     assert (loaded.class_names, loaded.side) == (["cat", "dog"], 6)
+
+
+def test_the_summary_questions_a_model_at_chance_and_never_rounds_agreement_up(digit_models, digits):
+    (model, sibling, *_), (images, labels) = digit_models, (each[:30] for each in digits)
+    assert "about chance" not in str(advlib.audit(model, images, labels))
+    assert "about chance or worse" in str(advlib.audit(model, images, (labels + 1) % 10))
+
+    images, model, sibling = grey_images(300), linear(), linear()
+    gaps = model(images).detach().diff()[:, 0]
+    sibling[1].bias.data[1] -= gaps[gaps > 0].topk(2, largest=False).values.mean()  # changes one answer in 300
+    assert "at least 99% of the clean" in str(advlib.audit(model, images, ensemble=[sibling]))

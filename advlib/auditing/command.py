@@ -71,7 +71,7 @@ def run(arguments: Namespace) -> None:
     weights = f" with {Path(arguments.weights).name}" if arguments.weights else ""
     report.notes += [f"Model: {Path(arguments.model).name}{weights}. Data: {Path(arguments.data).name}.", *data.notes]
     page = report.save(out)
-    print(*report.summary(), *(f"Warning: {each}" for each in report.warnings()), f"Report: {page.resolve()}", sep="\n")
+    print(report, f"Report: {page.resolve()}", sep="\n")
 
 
 def _sibling(name: str, audited: str) -> nn.Module:
@@ -115,7 +115,7 @@ def _read(source: str, loaded: Loaded, labelled: bool, limit: int | None, seed: 
             [_printable(files[row].relative_to(path)) for row in rows],
             folders and [folders[r] for r in rows],
         )
-        notes.append(f"Images of other sizes were scaled and centre-cropped. {skipped} other files were passed over.")
+        notes.append(f"Any image of another size was scaled and centre-cropped. Other files passed over: {skipped}.")
     else:
         if source in DATASETS:
             pixels, labels, own_classes = read_split(source, "test")

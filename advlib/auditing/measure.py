@@ -104,7 +104,8 @@ def audit(
         table.insert(0, "name", list(image_names))
     quantiles = {name: share for name, share in QUANTILES.items() if name not in fixed}
     settings = {**limits, "quantiles": quantiles, "norm": norm, "bug_below": bug_below, "siblings": len(members)}
-    settings |= {"seed": seed, "shape": tuple(images[:1].shape[1:]), "own_reference": reference is None}
+    settings |= {"seed": seed, "classes": classes}
+    settings |= {"shape": tuple(images[:1].shape[1:]), "own_reference": reference is None}
     return AuditReport(table.rename_axis("image"), settings, checks, gallery, class_names)
 
 

@@ -75,7 +75,7 @@ class AuditReport:
 
     def summary(self) -> list[str]:
         """The findings, with every threshold that they rest on."""
-        table, settings = self.table, self.settings
+        table, settings, failed = self.table, self.settings, np.isinf(self.table.distance).sum()
 
         def share(hits: pd.Series) -> str:
             value, low, high, n = percent(hits)
@@ -89,12 +89,17 @@ class AuditReport:
         shape = "×".join(map(str, settings["shape"]))
         lines = [f"{len(table)} images of {shape}, in the {NORM_TITLES[settings['norm']]} norm."]
         if table.label.notna().all():
-            lines.append(f"Correct: {share(table.label == table.prediction)}. The others have distance 0.")
+            correct = table.label == table.prediction
+            lines.append(
+                f"Correct: {share(correct)}. The others have distance 0, and count as attackable."
+                + " That is about chance or worse: are the weights loaded, and the classes in the model's order?"
+                * bool(correct.mean() < 1 / settings["classes"] + 0.05)
+            )
         else:
             lines.append("There are no labels, so distances are to a change of the model's own answer.")
         lines += [
             f"Median of the positive distances: {self.size(table.distance[table.distance > 0].median())}. "
-            f"The search failed on {np.isinf(table.distance).sum()} images, which count as robust.",
+            + (f"The search failed on {failed} images, which count as robust." if failed else "No search failed."),
             f"Attackable, below {limit('attackable')}: {share(table.attackable)}.",
             f"Robust, above {limit('robust')}: {share(table.robust)}.",
         ]
@@ -112,6 +117,9 @@ class AuditReport:
                 f"{table.js_delta.isna().sum() - unchanged} where a class has no reference image.",
             ]
         return [*lines, *self.notes]
+
+    def __str__(self) -> str:
+        return "\n".join([*self.summary(), *(f"Warning: {each}" for each in self.warnings())])
 
     def by_class(self) -> pd.DataFrame:
         """By true class, or by predicted class without labels; the most fragile first."""
