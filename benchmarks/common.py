@@ -13,7 +13,7 @@ import torch
 from torch import nn
 
 from advlib.jobs.common import Fit, Images
-from advlib.models.loading import load_model
+from advlib.models.loading import Normalised, load_model
 from advlib.plans import PlanA, PlanB
 from advlib.profile_files import load_profiles
 from advlib.runtime import pick_device
@@ -47,6 +47,10 @@ def network(name: str) -> nn.Module:
         return load(int(name[-2:])).to(DEVICE)
     if name == "imagenet":
         return load_model("timm/resnet18.a1_in1k").model.to(DEVICE)
+    if name.endswith("_nchw"):  # the same weights in torch's default layout, as if advlib had not built the network
+        tuned = network(name.removesuffix("_nchw")).to(memory_format=torch.contiguous_format)
+        layers = nn.Sequential(tuned.body, nn.AdaptiveAvgPool2d(1), nn.Flatten(), tuned.head)
+        return Normalised(layers, tuned.mean.flatten().tolist(), tuned.std.flatten().tolist()).to(DEVICE).eval()
     hardened = Recipe(epochs=4, adversary={"eps": 4 / 255, "steps": 2, "relative_step": 0.625})  # type: ignore[arg-type]
     jobs = {
         "standard": PlanB(load_profiles("laptop")[0]).target,

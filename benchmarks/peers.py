@@ -32,7 +32,7 @@ WORK = {
     "BIM-10": ("linf", 1), "PGD-100": ("linf", 1), "C&W": ("l2", 1 / 4), "JSMA": ("l0", 1 / 8),
 }  # fmt: skip
 OURS = "advlib, by number of steps"
-MARKERS = {OURS: "o", "adv-lib FMN-100": "s", "adv-lib DDN-100": "^"}
+MARKERS = {OURS: "o", "adv-lib FMN-100": "s"}
 
 
 def bisected_fgsm(model: nn.Module, x: Tensor, y: Tensor) -> Tensor:
