@@ -6,7 +6,8 @@ from torch import Tensor, nn
 from advlib.attacks.descent import ascend
 from advlib.checks import check_images, check_sizes, check_whole
 from advlib.errors import InputError
-from advlib.inference import Prepared, call_for_features, prepared
+from advlib.inference import Prepared, prepared
+from advlib.models.outputs import call_for_features
 
 
 def match_features(

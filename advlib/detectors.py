@@ -75,12 +75,15 @@ class Detector:
         self.alpha = _fit_alpha(self.mean_probability(images[held_out]), flags.bool().all(0)[held_out])
         return self
 
+    def _fitted_heads(self) -> nn.ModuleList:
+        if not self.heads:
+            raise InputError("This detector has not been fitted; call fit first.")
+        return self.heads
+
     @torch.no_grad()
     def mean_probability(self, images: Tensor) -> Tensor:
         """Eq 10, in float64 on the CPU."""
-        if not self.heads:
-            raise InputError("This detector has not been fitted; call fit first.")
-        pairs = zip(self.models, self.heads, strict=True)
+        pairs = zip(self.models, self._fitted_heads(), strict=True)
         outputs = [head(features(model, images).cpu().float())[:, 1] for model, head in pairs]
         return torch.stack(outputs).double().sigmoid().mean(0)
 
@@ -89,10 +92,8 @@ class Detector:
         return self.mean_probability(images) ** self.alpha
 
     def state(self) -> dict[str, Tensor]:
-        if not self.heads:
-            raise InputError("This detector has not been fitted; call fit first.")
         alpha = torch.tensor(self.alpha, dtype=torch.float64)
-        return {**self.heads.state_dict(), "alpha": alpha}
+        return {**self._fitted_heads().state_dict(), "alpha": alpha}
 
     @classmethod
     def from_state(cls, state: dict[str, Tensor], models: Sequence[nn.Module]) -> Self:

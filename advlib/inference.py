@@ -2,8 +2,8 @@
 
 import copy
 import math
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager, suppress
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, suppress
 from functools import cached_property
 from itertools import chain
 from typing import Any
@@ -15,51 +15,9 @@ from torch.nn.parameter import is_lazy
 from advlib import acceleration
 from advlib.checks import check_images, check_whole
 from advlib.errors import InputError
-from advlib.models import Classifier
 from advlib.models.folding import folded
+from advlib.models.outputs import call_for_features, call_for_logits, watching
 from advlib.runtime import default_batch_size, is_out_of_memory, progress
-
-
-def call_for_logits(model: nn.Module, images: Tensor) -> Tensor:
-    """Accepts logits bare, as the `logits` of a mapping or an object, or at the head of a tuple."""
-    output = model(images)
-    found = output.get("logits") if isinstance(output, Mapping) else getattr(output, "logits", output)
-    if isinstance(found, tuple | list) and found:
-        found = found[0]
-    if not isinstance(found, Tensor):
-        raise InputError(f"The model returned a {type(output).__name__} without logits; make it return them.")
-    if found.ndim != 2 or len(found) != len(images) or found.shape[1] < 2:
-        raise InputError(
-            f"The model returned shape {tuple(found.shape)} for {len(images)} images; "
-            "it must return one row of logits per image, with at least two classes."
-        )
-    return found
-
-
-@contextmanager
-def _watching(model: nn.Module, kind: Any, see: Callable[[Any, Tensor], None]) -> Iterator[None]:
-    """Inside the block, `see` gets the inputs and the output of each layer of that kind."""
-    with ExitStack() as hooks:
-        for layer in model.modules():
-            if isinstance(layer, kind):
-                hooks.enter_context(layer.register_forward_hook(lambda _, x, output: see(x, output)))
-        yield
-
-
-def call_for_features(model: nn.Module, images: Tensor) -> Tensor:
-    """The penultimate representation: the input of the linear layer that makes the logits."""
-    if isinstance(model, Classifier):  # needs no hooks, which would stop compilation
-        return model.features(images)
-    calls: list[tuple[Tensor, Tensor]] = []
-    with _watching(model, nn.Linear, lambda x, output: calls.append((x[0], output))):
-        result = call_for_logits(model, images)
-    # Failing the very tensor, the last of its shape: the logits may have been scaled since.
-    heads = [x for x, output in calls if output is result] or [x for x, output in calls if output.shape == result.shape]
-    if not heads:
-        raise InputError(
-            "No nn.Linear makes the model's logits; to read features, end it with one and do not script it."
-        )
-    return heads[-1].flatten(1)
 
 
 class Prepared:
@@ -83,14 +41,14 @@ class Prepared:
         widths = [self._probe.shape[1:].numel()]
         if self.device.type == "cpu" and self._count > 32:
             widths[0] *= 2  # an attack keeps many tensors of the images' size
-            watching = _watching(self.module, (nn.Conv2d, nn.Linear), lambda _, y: widths.append(y.numel() // 2))
-            with suppress(Exception), torch.no_grad(), watching:  # the model may not take a batch of two
+            hooks = watching(self.module, (nn.Conv2d, nn.Linear), lambda _, y: widths.append(y.numel() // 2))
+            with suppress(Exception), torch.no_grad(), hooks:  # the model may not take a batch of two
                 self.module(self.place(self._probe))
         return default_batch_size(max(widths), self.device)
 
     @cached_property
     def fast(self) -> nn.Module:
-        return folded(self.module, self.place(self._probe), call_for_logits)
+        return folded(self.module, self.place(self._probe))
 
     def place(self, images: Tensor) -> Tensor:
         """A copy, since a model may normalise its input in place, in the one layout that all code expects."""

@@ -33,7 +33,7 @@ Result = dict[str, Any]  # tensors, and values that JSON can hold
 class Job:
     """A spec. Its fields are settings and other jobs, never computed values."""
 
-    version: ClassVar[int] = 1  # raise it whenever the same spec would give another result
+    version: ClassVar[int] = 1  # raise it whenever the same spec would give another result, beyond tolerances
 
     def compute(self, work: "Work") -> Result:
         raise NotImplementedError

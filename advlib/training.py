@@ -16,7 +16,8 @@ from advlib.attacks.losses import log_odds_against
 from advlib.augmentation import Augmentation, augment
 from advlib.checks import check_images, check_labels, check_whole
 from advlib.errors import InputError
-from advlib.inference import call_for_logits, in_mode, logits
+from advlib.inference import in_mode, logits
+from advlib.models.outputs import call_for_logits
 from advlib.runtime import mix_seeds, progress, seeded
 from advlib.settings import LIST, Budget, Count, NonNegative, Positive, Proportion, Settings
 

@@ -8,7 +8,6 @@ from helpers import Wrapped, generator, grey_images, linear
 from torch import nn
 
 import advlib
-from advlib.inference import call_for_logits
 from advlib.models import ARCHITECTURES
 from advlib.models.folding import folded
 from advlib.models.full_size import load_imagenet_weights
@@ -84,7 +83,7 @@ class Doubled(torch.autograd.Function):
 )
 def test_folding_never_changes_the_function_or_its_gradient(wiring, folds):
     model, x = Net(wiring).eval(), IMAGES.clone().requires_grad_()
-    twin = folded(model, IMAGES[:2], call_for_logits)
+    twin = folded(model, IMAGES[:2])
     assert isinstance(twin.norm, nn.Identity) == folds
     assert isinstance(model.norm, nn.BatchNorm2d)
     torch.testing.assert_close(twin(x), model(x))

@@ -34,7 +34,7 @@ def min_perturbation(
     """The smallest perturbation that `method` finds, up to `max_eps` (by default, any valid image).
 
     "fgsm" follows one gradient to its first crossing. "pgd" and "bim" search for the smallest budget at which
-    `steps` steps (8 by default) succeed. "auto" is the strongest and, after "fgsm", the fastest: see `newton`.
+    `steps` steps (8 by default) succeed. "auto" is the strongest of these and, after "fgsm", the fastest: see `newton`.
     """
     images = check_images(images)
     check_norm(norm)

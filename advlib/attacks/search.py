@@ -10,7 +10,8 @@ from advlib.attacks.bracket import Bracket, Probe, ray
 from advlib.attacks.descent import DUAL, TensorMap, length
 from advlib.attacks.losses import pick, without
 from advlib.attacks.task import AttackResult, Task, run_attack
-from advlib.inference import call_for_logits, without_tf32
+from advlib.inference import without_tf32
+from advlib.models.outputs import call_for_logits
 
 RIVALS = 9  # how many classes `class_slopes` measures
 

@@ -12,7 +12,8 @@ from advlib.attacks.descent import gradient_of, length
 from advlib.attacks.losses import ensemble_adjusted, log_odds_against, margin
 from advlib.checks import check_labels
 from advlib.errors import InputError
-from advlib.inference import Prepared, call_for_logits, check_members, log_mean_softmax, prepared
+from advlib.inference import Prepared, check_members, log_mean_softmax, prepared
+from advlib.models.outputs import call_for_logits
 from advlib.runtime import generator
 
 

@@ -2,17 +2,17 @@
 
 import copy
 from collections import Counter
-from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor, fx, nn
 from torch.nn.utils import fuse_conv_bn_eval
 
+from advlib.models.outputs import call_for_logits
 from advlib.models.stem import Stem
 
 
-def folded(model: nn.Module, probe: Tensor, call: Callable[[nn.Module, Tensor], Tensor]) -> nn.Module:
+def folded(model: nn.Module, probe: Tensor) -> nn.Module:
     """The copy where it is the same function, and otherwise the model itself."""
     modules = list(model.modules())
     hooked = any(m._forward_hooks or m._forward_pre_hooks or m._backward_hooks for m in modules)
@@ -27,7 +27,7 @@ def folded(model: nn.Module, probe: Tensor, call: Callable[[nn.Module, Tensor], 
             twin.set_submodule(norm, nn.Identity())
         twin.requires_grad_(False).to(memory_format=torch.channels_last)
         with torch.no_grad():
-            expected, actual = call(model, probe), call(twin, probe)
+            expected, actual = call_for_logits(model, probe), call_for_logits(twin, probe)
     except Exception:  # the user's code cannot be copied, traced, or run channels-last
         return model
     return twin if (actual - expected).abs().max() <= 1e-4 * expected.abs().max() else model
