@@ -12,6 +12,7 @@ from PIL import Image
 from torch import nn
 
 import advlib
+from advlib.runtime import generator
 
 FIXED_BUDGET = {
     "fgsm": partial(advlib.fgsm, eps=0.1),
@@ -27,10 +28,6 @@ MINIMAL = {
     "jsma": partial(advlib.jsma, max_fraction=0.5),
 }
 ATTACKS = FIXED_BUDGET | MINIMAL
-
-
-def generator(seed):
-    return torch.Generator().manual_seed(seed)
 
 
 def grey_images(count=12, seed=0):

@@ -6,11 +6,12 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 import torch
-from helpers import ATTACKS, FIXED_BUDGET, Wrapped, generator, grey_images, linear
+from helpers import ATTACKS, FIXED_BUDGET, Wrapped, grey_images, linear
 from torch import nn
 
 import advlib
 from advlib import InputError
+from advlib.runtime import generator
 
 pytestmark = pytest.mark.parametrize("attack", ATTACKS.values(), ids=ATTACKS)
 

@@ -3,7 +3,7 @@ from functools import partial
 import pytest
 import torch
 import torch.nn.functional as F
-from helpers import Wrapped, generator, grey_images, linear, linear_distance
+from helpers import Wrapped, grey_images, linear, linear_distance
 
 import advlib
 from advlib import InputError
@@ -11,6 +11,7 @@ from advlib.attacks.descent import length, unit_noise
 from advlib.attacks.losses import ensemble_adjusted, log_odds_against
 from advlib.attacks.task import random_other_classes
 from advlib.inference import ensemble_probabilities, log_mean_softmax
+from advlib.runtime import generator
 
 
 def test_fgsm_is_the_sign_of_the_cross_entropy_gradient():

@@ -2,13 +2,14 @@ import math
 
 import pytest
 import torch
-from helpers import Wrapped, generator
+from helpers import Wrapped
 from scipy.spatial.distance import jensenshannon
 from torch import nn
 
 import advlib
 from advlib import InputError
 from advlib.js_delta import fit_temperature
+from advlib.runtime import generator
 
 # A model whose probabilities are its image's pixels.
 ECHO = Wrapped(nn.Flatten(), after=lambda x: x.clamp_min(1e-30).log())

@@ -3,12 +3,13 @@ from itertools import combinations
 
 import pytest
 import torch
-from helpers import Wrapped, generator, grey_images, linear, linear_distance
+from helpers import Wrapped, grey_images, linear, linear_distance
 from torch import nn
 
 import advlib
 from advlib.attacks.bracket import Bracket
 from advlib.attacks.saliency import most_salient_pair
+from advlib.runtime import generator
 
 NORMS = ["linf", "l2"]
 

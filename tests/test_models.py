@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 import torch
 import torchvision
-from helpers import Wrapped, generator, grey_images, linear
+from helpers import Wrapped, grey_images, linear
 from torch import nn
 
 import advlib
@@ -12,7 +12,7 @@ from advlib.models import ARCHITECTURES
 from advlib.models.folding import folded
 from advlib.models.full_size import load_imagenet_weights
 from advlib.models.stem import Stem
-from advlib.runtime import pick_device, seeded
+from advlib.runtime import generator, pick_device, seeded
 
 IMAGES = torch.rand(4, 3, 32, 32, generator=generator(0))
 

@@ -2,7 +2,6 @@
 
 from collections.abc import Sequence
 from itertools import product
-from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -44,7 +43,7 @@ def bim(
     batch_size: int | None = None,
 ) -> AttackResult:
     """Projected steps from the clean image (Kurakin et al., 2017). Returns the last iterate."""
-    return _attack(model, images, labels, eps, steps, step_size, norm, targets, batch_size, stop_early=stop_early)
+    return _attack(model, images, labels, eps, steps, step_size, norm, targets, batch_size, stop_early)
 
 
 def pgd(
@@ -74,8 +73,9 @@ def pgd(
     if ensemble is not None and targets is None:
         raise InputError("The ensemble-adjusted attack is targeted; pass targets as well as ensemble.")
     starts = [(seed, restart) for restart in range(restarts)]
-    options: dict[str, Any] = {"starts": starts, "ensemble": ensemble, "stop_early": stop_early}
-    return _attack(model, images, labels, eps, steps, step_size, norm, targets, batch_size, **options)
+    return _attack(
+        model, images, labels, eps, steps, step_size, norm, targets, batch_size, stop_early, starts, ensemble
+    )
 
 
 def within_budget(task: Task, start: Tensor, eps: Tensor, steps: int, step_size: Tensor, norm: str) -> Tensor:
@@ -93,10 +93,9 @@ def _attack(
     norm: str,
     targets: Tensor | None,
     batch_size: int | None,
-    *,
+    stop_early: bool = False,
     starts: Sequence[tuple[int, int] | None] = (None,),  # the seed of each random start, or None for the clean image
     ensemble: Sequence[nn.Module] | None = None,
-    stop_early: bool = False,
 ) -> AttackResult:
     images = check_images(images)
     check_norm(norm)
@@ -107,7 +106,7 @@ def _attack(
 
     def solve(whole: Task) -> Tensor:
         """After each leg of each start, only the images that have not succeeded go on."""
-        task, found, x = whole, whole.images.clone(), whole.images
+        task, found, x = whole, torch.empty_like(whole.images), whole.images
         for index, (start, done) in enumerate(product(starts, range(0, steps, leg))):
             if index:
                 with torch.no_grad():

@@ -15,7 +15,7 @@ from advlib.checks import check_images, check_sizes, check_whole
 from advlib.errors import InputError, unknown
 
 METHODS = ["auto", "fgsm", "pgd", "bim"]
-STRIDE = 0.6
+STRIDE = 0.6  # of FGSM's first scan: see `_first_success`
 
 
 def min_perturbation(

@@ -45,7 +45,10 @@ class Search:
 
     @torch.no_grad()
     def offer(self, candidates: Tensor, logits: Tensor | None = None, which: Tensor | None = None) -> Tensor:
-        """Keep the candidates that are adversarial and closer than before. Returns the lead of each."""
+        """Keep the candidates that are adversarial and closer than before.
+
+        Returns each one's lead beyond the clearance, which is positive exactly where it counts as adversarial.
+        """
         task, which = (self.task, self.everything) if which is None else (self.task[which], which)
         lead = task.lead(task.model(candidates) if logits is None else logits) - self.clearance[which]
         distance = length(candidates - task.images, self.norm)

@@ -62,9 +62,13 @@ class AuditReport:
     def class_name(self, label: int) -> str:
         return str(label) if self.class_names is None else self.class_names[label]
 
+    @property
+    def _failures(self) -> int:
+        return int(np.isinf(self.table.distance).sum())
+
     def warnings(self) -> list[str]:
         """Signs that the gradients are masked, in which case the distances overstate robustness."""
-        total, failed = len(self.table), int(np.isinf(self.table.distance).sum())
+        total, failed = len(self.table), self._failures
         signs = [
             (self.checks["zero_gradient"], 0, "The gradient was zero for"),
             (failed, 0, "With no limit on the budget, the search still failed on"),
@@ -75,7 +79,7 @@ class AuditReport:
 
     def summary(self) -> list[str]:
         """The findings, with every threshold that they rest on."""
-        table, settings, failed = self.table, self.settings, np.isinf(self.table.distance).sum()
+        table, settings, failed = self.table, self.settings, self._failures
 
         def share(hits: pd.Series) -> str:
             value, low, high, n = percent(hits)
