@@ -24,7 +24,10 @@ def flags(distances: Tensor, kind: str, threshold: float) -> Tensor:
 
 
 def setting_labels(seen: Tensor, target: Tensor, *, kind: str, threshold: float) -> dict[str, Tensor]:
-    """Eq 12 to 15, from the minimum distances of the seen models (models × images) and of the target (images)."""
+    """Eq 12 to 15: which images are of this `kind`, "attackable" or "robust", in each of the four settings.
+
+    `seen` (models × images) and `target` (images) are minimum distances, and `threshold` is ε_a or ε_r.
+    """
     seen, target = flags(seen, kind, threshold), flags(target, kind, threshold)
     if seen.ndim != 2 or not len(seen) or seen.shape[1:] != target.shape:
         shapes = f"{tuple(seen.shape)} and {tuple(target.shape)}"

@@ -21,6 +21,7 @@ def as_tensor(values: Any, name: str) -> Tensor:
 
 
 def check_images(images: Any, name: str = "images") -> Tensor:
+    """`images` as a tensor of floats in [0, 1] and shape (N, C, H, W), or an error that calls them `name`."""
     images = as_tensor(images, name)
     shape = tuple(images.shape)
     if images.ndim != 4:

@@ -11,10 +11,10 @@ from safetensors.torch import load_file, save_file
 from scipy.optimize import minimize_scalar
 from torch import Tensor, nn
 
+from advlib._engine.inference import check_members, ensemble_probabilities, features
+from advlib._engine.seeds import mix_seeds, seeded, seeded_order
 from advlib.checks import as_tensor, check_images
 from advlib.errors import InputError
-from advlib.inference import check_members, ensemble_probabilities, features
-from advlib.runtime import mix_seeds, seeded, seeded_order
 from advlib.training import Recipe, run_epochs
 
 PAPER_RECIPE = Recipe(
@@ -24,7 +24,7 @@ MAX_ALPHA = 20
 
 
 def confidence(models: Sequence[nn.Module], images: Tensor) -> Tensor:
-    """The largest entry of the models' mean softmax: conf-u for the seen models, conf-s for the target alone."""
+    """The top entry of the `models`' mean softmax on `images`: conf-u for the seen models, conf-s for the target."""
     return ensemble_probabilities(check_members(models, "models"), images).amax(1)
 
 
@@ -45,7 +45,7 @@ class _Head(nn.Sequential):
 
 
 class Detector:
-    """One small network on each seen model's features, averaged (Eq 10) and raised to the power α (Eq 11)."""
+    """A small network on the features of each of the seen `models`, averaged (Eq 10) and raised to α (Eq 11)."""
 
     def __init__(self, models: Sequence[nn.Module]) -> None:
         self.models = check_members(models, "models")
@@ -53,7 +53,10 @@ class Detector:
         self.alpha = 1.0
 
     def fit(self, images: Tensor, flags: Tensor, *, seed: int = 0, **recipe: Any) -> Self:
-        """`flags[k, n]` says whether image n is attackable (or robust) for model k. Keywords change the recipe."""
+        """Learn from `images`, where `flags[k, n]` says whether image n is attackable (or robust) for model k.
+
+        `seed` fixes the split and the training. Other keywords change the paper's `Recipe`.
+        """
         settings = PAPER_RECIPE.changed(**recipe)
         images, flags = check_images(images), as_tensor(flags, "flags").cpu()
         if flags.shape != (len(self.models), len(images)) or not ((flags == 0) | (flags == 1)).all():
@@ -92,11 +95,13 @@ class Detector:
         return self.mean_probability(images) ** self.alpha
 
     def state(self) -> dict[str, Tensor]:
+        """The fitted weights and α."""
         alpha = torch.tensor(self.alpha, dtype=torch.float64)
         return {**self._fitted_heads().state_dict(), "alpha": alpha}
 
     @classmethod
     def from_state(cls, state: dict[str, Tensor], models: Sequence[nn.Module]) -> Self:
+        """The detector with this `state` on these `models`."""
         detector = cls(models)
         detector.alpha = state["alpha"].item()
         with torch.device("meta"):
@@ -111,6 +116,7 @@ class Detector:
 
     @classmethod
     def load(cls, path: str | Path, models: Sequence[nn.Module]) -> Self:
+        """Read what `save` wrote to `path`. `models` are the same seen models, in the same order."""
         try:
             state, actual = load_file(path), _fingerprints(check_members(models, "models"))
             if state["models"].shape != actual.shape or not torch.allclose(state["models"], actual, rtol=1e-7):

@@ -9,17 +9,20 @@ import torch.nn.functional as F
 from scipy.optimize import minimize_scalar
 from torch import Tensor, nn
 
+from advlib._engine.inference import check_members, ensemble_probabilities, log_mean_softmax
+from advlib._engine.seeds import seeded_order
 from advlib.checks import as_tensor, check_images, check_labels, check_whole
+from advlib.data.image_files import ImageFiles
 from advlib.errors import InputError
-from advlib.image_files import ImageFiles
-from advlib.inference import check_members, ensemble_probabilities, log_mean_softmax
-from advlib.runtime import seeded_order
 
 VALUES_AT_ONCE = 2**17  # keeps the intermediate tensors in a CPU's cache
 
 
 def js_distance(p: Tensor, q: Tensor) -> Tensor:
-    """The Jensen-Shannon distance (the root of the divergence, natural log) along the last axis, in float64."""
+    """The Jensen-Shannon distance between the probabilities on the last axes of `p` and `q`, in float64.
+
+    It is the root of the divergence, with the natural log.
+    """
     p, q = as_tensor(p, "p"), as_tensor(q, "q")
     axes = zip(p.shape[::-1], q.shape[::-1], strict=False)
     if not p.ndim or p.shape[-1:] != q.shape[-1:] or any(m != n and 1 not in (m, n) for m, n in axes):
@@ -59,8 +62,9 @@ class JSDelta:
     """Eq 4. Near 0 the sample is a bug of the attacked model; near 1 it has moved the data's features.
 
     `members` are other seeds of the attacked model's recipe, never that model itself. `rho[a, b]` is the mean
-    distance between the ensemble's outputs on clean images of classes a and b, over all pairs of up to `per_class`
-    images each. It is NaN for a class without images. The members' logits are divided by `temperature`.
+    distance between the ensemble's outputs on `clean_images` whose `clean_labels` are a and b, over all pairs of up to
+    `per_class` images each, which `seed` chooses. It is NaN for a class without images. The members' logits are
+    divided by `temperature`. No forward pass exceeds `batch_size`.
     """
 
     def __init__(
@@ -94,7 +98,8 @@ class JSDelta:
     def _mean_distance(self, a: int, b: int) -> float:
         if a not in self._outputs or b not in self._outputs:
             return torch.nan
-        if (pair := (min(a, b), max(a, b))) not in self._rho:
+        pair = min(a, b), max(a, b)
+        if pair not in self._rho:
             first, second = self._outputs[pair[0]], self._outputs[pair[1]]
             total = torch.stack([_js_distance(part[:, None], second).sum() for part in first.split(50)]).sum()
             self._rho[pair] = (total / (len(first) * (len(second) - (a == b)))).item()  # no image pairs with itself
@@ -107,6 +112,7 @@ class JSDelta:
 
     @cached_property
     def rho(self) -> Tensor:
+        """ρ for all pairs of classes, as a matrix."""
         return self.scale(*torch.cartesian_prod(*[torch.arange(self.classes)] * 2).T).view(self.classes, -1)
 
     def probabilities(self, images: Tensor) -> Tensor:

@@ -74,4 +74,5 @@ class Settings(BaseModel):
         raise InputError(f"Setting {path} cannot be {problem['input']!r}: {cause}.")
 
     def changed(self, **values: Any) -> Self:
+        """A validated copy with these values replaced."""
         return self.parse({**self.model_dump(), **values})

@@ -4,10 +4,10 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from advlib._engine.inference import logits
+from advlib._engine.seeds import generator
 from advlib.attacks.descent import per_image
 from advlib.attacks.losses import margin
-from advlib.inference import logits
-from advlib.runtime import generator
 
 
 def _signs(shape: torch.Size, random: torch.Generator) -> Tensor:

@@ -8,7 +8,7 @@ import torch
 from scipy.stats import rankdata
 
 from advlib.attackability import best_f1, precision_recall, setting_labels
-from advlib.intervals import Estimate, bootstrap, percent
+from advlib.experiments.intervals import Estimate, bootstrap, percent
 
 BETAS = (0.01, 0.05, 0.1)
 DETECTORS = ["conf-s", "conf-u", "deep"]
@@ -31,7 +31,8 @@ def composition_table(samples: pd.DataFrame, untargeted: pd.DataFrame | None = N
         if untargeted is not None:
             outcome = untargeted[untargeted.eps == eps]
             row |= percent(outcome.prediction == outcome.label).columns("untargeted_accuracy")
-        row["n_changed"] = len(changed := group.js_delta.dropna())
+        changed = group.js_delta.dropna()
+        row["n_changed"] = len(changed)
         for beta in BETAS:
             row |= percent(changed < beta).columns(f"below_{beta}")
         rows.append(row)

@@ -19,7 +19,7 @@ import torch
 from torchvision.utils import save_image
 
 import advlib
-from advlib.image_files import ImageFiles, find_images, read_npz
+from advlib.data.image_files import ImageFiles, find_images, read_npz
 from advlib.store import read_entry, write_entry
 from benchmarks.common import record, timed
 

@@ -12,11 +12,11 @@ import pandas as pd
 import torch
 from torch import nn
 
-from advlib.jobs.common import Fit, Images
+from advlib._engine.devices import pick_device
+from advlib.experiments.jobs.common import Fit, Images
+from advlib.experiments.plans import PlanA, PlanB
+from advlib.experiments.profile_files import load_profiles
 from advlib.models.loading import Normalised, load_model
-from advlib.plans import PlanA, PlanB
-from advlib.profile_files import load_profiles
-from advlib.runtime import pick_device
 from advlib.store import Store
 from advlib.training import Recipe
 

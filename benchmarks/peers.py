@@ -15,8 +15,8 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 import advlib
-from advlib import plots
 from advlib.attacks.descent import length
+from advlib.display import plots
 from benchmarks.common import DEVICE, RESULTS, network, race, record
 
 sys.modules["visdom"] = Mock()  # adversarial-library imports it for logging only

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from torchvision.transforms import v2
 
 import advlib
-from advlib import acceleration
+from advlib._engine import acceleration
 from advlib.training import Recipe
 from benchmarks.common import DEVICE, race, record, timed
 

@@ -12,7 +12,7 @@ from PIL import Image
 from torch import nn
 
 import advlib
-from advlib.runtime import generator
+from advlib._engine.seeds import generator
 
 FIXED_BUDGET = {
     "fgsm": partial(advlib.fgsm, eps=0.1),

@@ -6,10 +6,10 @@ import shlex
 
 import pytest
 
-from advlib.cli import _parser
-from advlib.profile_files import load_profiles
-from advlib.project import HOME
-from advlib.runner import Plan
+from advlib.experiments.profile_files import load_profiles
+from advlib.experiments.project import HOME
+from advlib.running.cli import _parser
+from advlib.running.runner import Plan
 
 pytestmark = pytest.mark.parametrize(
     "page", [HOME / "README.md", *sorted(HOME.glob("docs/*.md"))], ids=lambda p: p.name

@@ -8,8 +8,8 @@ from torch import nn
 
 import advlib
 from advlib import InputError
+from advlib._engine.seeds import generator
 from advlib.js_delta import fit_temperature
-from advlib.runtime import generator
 
 # A model whose probabilities are its image's pixels.
 ECHO = Wrapped(nn.Flatten(), after=lambda x: x.clamp_min(1e-30).log())

@@ -33,7 +33,8 @@ class Bracket:
 
     def test(self, wanted: Tensor, sizes: Tensor) -> bool:
         """Probe the images in the mask `wanted`, and move one end of each bracket. False if there are none."""
-        if not len(which := wanted.nonzero()[:, 0]):
+        which = wanted.nonzero()[:, 0]
+        if not len(which):
             return False
         lead = self.offer(self.probe(which, sizes[which]), which=which)
         end = (lead > 0).long()

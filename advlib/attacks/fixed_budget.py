@@ -25,7 +25,10 @@ def fgsm(
     targets: Tensor | None = None,
     batch_size: int | None = None,
 ) -> AttackResult:
-    """One step of size `eps` from the clean image (Goodfellow et al., 2015)."""
+    """One step of size `eps` in `norm` from the clean image (Goodfellow et al., 2015).
+
+    `model`, `images`, `labels`, `targets` and `batch_size` are as in `pgd`.
+    """
     return _attack(model, images, labels, eps, 1, eps, norm, targets, batch_size)
 
 
@@ -42,7 +45,11 @@ def bim(
     stop_early: bool = False,
     batch_size: int | None = None,
 ) -> AttackResult:
-    """Projected steps from the clean image (Kurakin et al., 2017). Returns the last iterate."""
+    """Projected steps from the clean image (Kurakin et al., 2017). Returns the last iterate.
+
+    `model`, `images`, `labels`, `eps`, `steps`, `step_size`, `norm`, `targets`, `stop_early` and `batch_size` are as in
+    `pgd`.
+    """
     return _attack(model, images, labels, eps, steps, step_size, norm, targets, batch_size, stop_early)
 
 
@@ -64,9 +71,20 @@ def pgd(
 ) -> AttackResult:
     """Projected steps from a random start (Madry et al., 2018). Returns the last iterate.
 
-    `restarts` counts all starts; later ones retry the failures only. With `ensemble` the loss is paper A's Eq 6:
-    reach the target while the ensemble keeps answering `labels`. `stop_early` leaves each image soon after it
-    succeeds, which suits robust accuracy but not JS_Δ.
+    Args:
+        model: Any module from images to logits. It runs in eval mode, and is left as it was.
+        images: Floats in [0, 1], of shape (N, C, H, W).
+        labels: The classes to move away from; by default, the model's predictions.
+        eps: The budget in pixel units, as a number or one for each image.
+        steps: How many steps to take.
+        step_size: The length of a step; by default, 2.5 eps / steps.
+        norm: "linf" or "l2".
+        targets: The classes to reach. They make the attack targeted.
+        restarts: How many starts in all. Later ones retry the failures only.
+        seed: Fixes the random starts.
+        ensemble: Other models, for paper A's Eq 6: reach the target while they keep answering `labels`.
+        stop_early: Leave each image soon after it succeeds, which suits robust accuracy but not JS_Δ.
+        batch_size: The largest forward pass; by default, one that suits the device.
     """
     check_whole(1, restarts=restarts)
     check_whole(0, seed=seed)
@@ -106,6 +124,7 @@ def _attack(
 
     def solve(whole: Task) -> Tensor:
         """After each leg of each start, only the images that have not succeeded go on."""
+        whole.model.tuned.passes_expected = leg * len(images)
         task, found, x = whole, torch.empty_like(whole.images), whole.images
         for index, (start, done) in enumerate(product(starts, range(0, steps, leg))):
             if index:

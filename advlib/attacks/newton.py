@@ -13,7 +13,7 @@ from torch import Tensor
 
 from advlib.attacks.bracket import Bracket, ray
 from advlib.attacks.descent import DUAL, cosine, dot, gradient_of, length, per_image, steepest
-from advlib.attacks.minimum_norm import shrink_norm
+from advlib.attacks.fmn import shrink_norm
 from advlib.attacks.search import Search, keep_where, signed_distance
 
 
@@ -78,7 +78,17 @@ def follow_boundary(search: Search, steps: int | None, ceiling: float) -> None:
     steps = max(steps or tuning.steps, 2)
     zeros, still = torch.zeros_like(search.distance), torch.zeros_like(task.images)
     temperature = -TEMPERATURE * task.lead(search.clean_logits)
-    state = _State(search.everything, task.images, temperature, zeros, zeros, still, still, still, zeros)
+    state = _State(
+        which=search.everything,
+        images=task.images,
+        temperature=temperature,
+        clock=zeros,
+        radius=zeros,
+        direction=still,
+        velocity=still,
+        momentum=still,
+        crossing=zeros,
+    )
     estimates, x = _Estimates(search, ceiling), task.images.clone()
 
     for step in range(steps):
@@ -97,7 +107,8 @@ def follow_boundary(search: Search, steps: int | None, ceiling: float) -> None:
             if step == 1:
                 search.retry(_acted_linearly(search, class_weights, x, logits), _aim_at_nearest_class)
             overshoot = lead / dot(gradient, state.velocity).clamp_min(TINY)
-            before, state.crossing = state.crossing, state.radius - overshoot
+            before = state.crossing
+            state.crossing = state.radius - overshoot
             change = (state.crossing - before).abs() / state.crossing.abs()
             state.clock = state.clock + (1 + (SETTLED / change).nan_to_num(0).clamp_max(HURRY)) / (steps - 2 or 1)
             estimates.update(state, overshoot)

@@ -29,7 +29,10 @@ def carlini_wagner(
     targets: Tensor | None = None,
     batch_size: int | None = None,
 ) -> AttackResult:
-    """Adam on ‖δ‖² + c·max(margin, 0) in tanh space (Carlini and Wagner, 2017), for `searches` values of c."""
+    """Adam on ‖δ‖² + c·max(margin, 0) in tanh space (Carlini and Wagner, 2017), for `searches` values of c.
+
+    Each value gets `steps` steps. `model`, `images`, `labels`, `targets` and `batch_size` are as in `pgd`.
+    """
     return _attack(F.relu, _adam, model, images, labels, steps, searches, targets, batch_size)
 
 
@@ -45,7 +48,8 @@ def lbfgs(
 ) -> AttackResult:
     """Box-constrained L-BFGS on ‖δ‖² + c·cross-entropy (Szegedy et al., 2014), for `searches` values of c.
 
-    The cross-entropy is that of two classes: the one to reach and the one to beat.
+    The cross-entropy is that of two classes: the one to reach and the one to beat. Each value gets `steps` steps.
+    `model`, `images`, `labels`, `targets` and `batch_size` are as in `pgd`.
     """
     return _attack(F.softplus, _projected_lbfgs, model, images, labels, steps, searches, targets, batch_size)
 
@@ -108,7 +112,8 @@ def _projected_lbfgs(search: Search, objective: Objective, unit: Tensor, steps: 
     """Every image has its own curvature history and line search; each pass tries one point for all of them."""
 
     def evaluate(x: Tensor) -> tuple[Tensor, Tensor]:
-        value = objective(x := x.detach().requires_grad_())
+        x = x.detach().requires_grad_()
+        value = objective(x)
         return per_image(value.detach()), search.task.gradient(value, x)
 
     x = search.task.images

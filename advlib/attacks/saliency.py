@@ -28,6 +28,7 @@ def jsma(
     """Add `theta` to the most salient pair of values, again and again, up to `max_fraction` of an image's values.
 
     Without `targets` it aims at the runner-up class and stops at any other. `distance` counts the changed values.
+    `model`, `images`, `labels` and `batch_size` are as in `pgd`.
     """
     images = check_images(images)
     if not 0 < abs(theta) <= 1:

@@ -6,12 +6,12 @@ from functools import cached_property
 import torch
 from torch import Tensor, nn
 
+from advlib._engine.inference import without_tf32
+from advlib._engine.outputs import call_for_logits
 from advlib.attacks.bracket import Bracket, Probe, ray
 from advlib.attacks.descent import DUAL, TensorMap, length
 from advlib.attacks.losses import pick, without
 from advlib.attacks.task import AttackResult, Task, run_attack
-from advlib.inference import without_tf32
-from advlib.models.outputs import call_for_logits
 
 RIVALS = 9  # how many classes `class_slopes` measures
 
@@ -63,7 +63,8 @@ class Search:
     def retry(self, rows: Tensor, explore: Callable[["Search"], None]) -> None:
         """Search afresh for the images in the mask `rows`."""
         if rows.any():
-            explore(part := Search(self.task[rows], self.norm, self.clean_logits[rows]))
+            part = Search(self.task[rows], self.norm, self.clean_logits[rows])
+            explore(part)
             self.best[rows], self.distance[rows] = part.best, part.distance
 
     def pull_back(self) -> None:
@@ -84,7 +85,11 @@ def run_search(
     batch_size: int | None,
     members: Sequence[nn.Module] | None = None,
 ) -> AttackResult:
-    """Images that need no attack, and those for which nothing is found, come back unchanged."""
+    """Run an attack that minimises a distance in `norm`. `explore` offers points to the `Search` of each batch.
+
+    Images that need no attack, and those for which nothing is found, come back unchanged. With `members`, gradients
+    come from that ensemble. `model`, `images`, `labels`, `targets` and `batch_size` are as in `pgd`.
+    """
 
     def solve(task: Task) -> Tensor:
         logits = task.model.apply(call_for_logits, task.images) if task.clean_logits is None else task.clean_logits

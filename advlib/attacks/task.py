@@ -8,18 +8,22 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor, nn
 
+from advlib._engine.inference import Prepared, check_members, log_mean_softmax, prepared
+from advlib._engine.outputs import call_for_logits
+from advlib._engine.seeds import generator
 from advlib.attacks.descent import gradient_of, length
 from advlib.attacks.losses import ensemble_adjusted, log_odds_against, margin
 from advlib.checks import check_labels
 from advlib.errors import InputError
-from advlib.inference import Prepared, check_members, log_mean_softmax, prepared
-from advlib.models.outputs import call_for_logits
-from advlib.runtime import generator
 
 
 @dataclass(frozen=True)
 class AttackResult:
-    """One entry per image. `distance` is the norm of the perturbation, or infinity where the attack failed."""
+    """What an attack returns, with one entry per image.
+
+    `images` are the results, and `predictions` the model's answers on them. `success` says where the target was
+    reached or, untargeted, the label left. `distance` is the norm of the perturbation, or infinity on failure.
+    """
 
     images: Tensor
     predictions: Tensor
@@ -128,11 +132,22 @@ def run_attack(
         def attack(span: slice) -> None:
             rows = torch.arange(span.start, span.stop, device=device)
             aims, known = (None if each is None else each[rows] for each in (targets, clean))
-            task = Task(ready, others, rows, ready.place(images[span]), labels[rows], aims, known, seen)
+            task = Task(
+                model=ready,
+                members=others,
+                rows=rows,
+                images=ready.place(images[span]),
+                labels=labels[rows],
+                targets=aims,
+                clean_logits=known,
+                gradients_seen=seen,
+            )
             found = solve(task).detach()
             logits = ready.apply(call_for_logits, found)
             success = task.succeeded(logits)
-            result.images[span], result.predictions[span], result.success[span] = found, logits.argmax(1), success
+            result.images[span] = found
+            result.predictions[span] = logits.argmax(1)
+            result.success[span] = success
             result.distance[span] = length(found - task.images, norm).where(success, torch.inf)
 
         ready.in_batches(count, attack, "attacking")
@@ -155,7 +170,8 @@ def _goals(
     given = None if labels is None else check_labels(labels, count, logits.shape[1]).to(model.device)
     if targets is not None:
         targets = check_labels(targets, count, logits.shape[1], "targets").to(model.device)
-        if given is not None and (same := int((targets == given).sum())):
+        same = 0 if given is None else int((targets == given).sum())
+        if same:
             raise InputError(f"targets equal the labels for {same} of {count} images; aim at other classes.")
     return (logits.argmax(1), targets, logits) if given is None else (given, targets, None)
 

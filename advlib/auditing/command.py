@@ -9,13 +9,16 @@ from typing import NamedTuple
 import torch
 from torch import Tensor, nn
 
-from advlib.auditing.measure import Images, audit
+from advlib._engine.devices import pick_device
+from advlib._engine.inference import logits
+from advlib._engine.seeds import seeded_order
+from advlib.auditing.measure import ImageSource, audit
+from advlib.auditing.results import check_free
 from advlib.data import DATASETS, as_floats, read_split
+from advlib.data.image_files import ImageFiles, find_images, read_npz
 from advlib.errors import InputError
-from advlib.image_files import ImageFiles, find_images, read_npz
-from advlib.inference import logits
+from advlib.experiments.project import numbered
 from advlib.models.loading import Loaded, load_model, match_classes
-from advlib.runtime import pick_device, seeded_order
 from advlib.settings import Count, Natural, NonNegative, Settings
 
 
@@ -29,8 +32,8 @@ class Numbers(Settings):
     seed: Natural
 
 
-class Data(NamedTuple):
-    images: Images
+class Dataset(NamedTuple):
+    images: ImageSource
     labels: Tensor | None
     names: list[str] | None
     class_names: list[str] | None
@@ -39,7 +42,10 @@ class Data(NamedTuple):
 
 def run(arguments: Namespace) -> None:
     numbers = Numbers.parse({name: getattr(arguments, name) for name in Numbers.model_fields})
-    device, out = pick_device(arguments.device), arguments.out.expanduser()
+    device = pick_device(arguments.device)
+    out = arguments.out or next(folder for folder in numbered(Path("audit")) if not folder.exists())
+    out = out.expanduser()
+    check_free(out)
     loaded = load_model(arguments.model, arguments.weights)
     loaded.model.to(device)
     if arguments.classes:
@@ -51,7 +57,7 @@ def run(arguments: Namespace) -> None:
     loaded = loaded._replace(side=numbers.size or loaded.side)
     siblings = [_sibling(name, arguments.model).to(device) for name in arguments.sibling]
     data = _read(arguments.data, loaded, not arguments.no_labels, numbers.limit, numbers.seed)
-    reference: Images | tuple[Images, Tensor] | None = None
+    reference: ImageSource | tuple[ImageSource, Tensor] | None = None
     if arguments.reference:
         clean = _read(arguments.reference, loaded, not arguments.no_labels, None, numbers.seed)
         reference = clean.images if clean.labels is None else (clean.images, clean.labels)
@@ -96,14 +102,14 @@ def _takes(model: nn.Module, images: ImageFiles) -> bool:
     return True
 
 
-def _read(source: str, loaded: Loaded, labelled: bool, limit: int | None, seed: int) -> Data:
+def _read(source: str, loaded: Loaded, labelled: bool, limit: int | None, seed: int) -> Dataset:
     """A named set's test split, a folder or an .npz file. With a limit, a seeded sample of it."""
 
     def sample(count: int) -> Tensor:
         return seeded_order(count, seed)[:limit].sort().values
 
     path, notes = Path(source).expanduser(), []
-    images: Images
+    images: ImageSource
     texts = labels = own_classes = None
     if source not in DATASETS and path.is_dir():
         files, folders, skipped = find_images(path)
@@ -111,10 +117,9 @@ def _read(source: str, loaded: Loaded, labelled: bool, limit: int | None, seed: 
         images = ImageFiles.of([files[row] for row in rows], loaded.side, crop=loaded.crop)
         grey = replace(images, channels=1)
         images = grey if not _takes(loaded.model, images) and _takes(loaded.model, grey) else images
-        names, texts = (
-            [_printable(files[row].relative_to(path)) for row in rows],
-            folders and [folders[r] for r in rows],
-        )
+        names = [_printable(files[row].relative_to(path)) for row in rows]
+        if folders:
+            texts = [folders[row] for row in rows]
         notes.append(f"Any image of another size was scaled and centre-cropped. Other files passed over: {skipped}.")
     else:
         if source in DATASETS:
@@ -150,4 +155,4 @@ def _read(source: str, loaded: Loaded, labelled: bool, limit: int | None, seed: 
         indices = match_classes(sorted(set(texts)), class_names, classes)
         labels = torch.tensor([indices[text] for text in texts])
     shown = [name.partition(",")[0] for name in class_names] if class_names else own_classes if labelled else None
-    return Data(images, labels if labelled else None, names, shown, notes)
+    return Dataset(images, labels if labelled else None, names, shown, notes)

@@ -9,33 +9,34 @@ import pandas as pd
 import torch
 from torch import Tensor, nn
 
+from advlib._engine.inference import check_members, logits
+from advlib._engine.progress import progress
+from advlib._engine.seeds import mix_seeds
 from advlib.attackability import flags
 from advlib.attacks.descent import check_norm, per_image, steepest, unit_noise
 from advlib.attacks.fixed_budget import fgsm, pgd
-from advlib.attacks.minimum_budget import min_perturbation
+from advlib.attacks.min_perturbation import min_perturbation
 from advlib.attacks.task import ZeroGradientWarning, warn_of_zero_gradients
 from advlib.auditing.results import AuditReport, Sample
 from advlib.checks import check_images, check_labels, check_sizes, check_whole
+from advlib.data.image_files import ImageFiles
 from advlib.errors import InputError
-from advlib.image_files import ImageFiles
-from advlib.inference import check_members, logits
 from advlib.js_delta import JSDelta
-from advlib.runtime import mix_seeds, progress
 
 VALUES_AT_ONCE = 2**22  # pixel values in memory, whatever the number of images
 QUANTILES = {"attackable": 0.5, "robust": 0.9, "eps": 0.75}
 GALLERY = 8
 
-Images = Tensor | ImageFiles
+ImageSource = Tensor | ImageFiles
 
 
 def audit(
     model: nn.Module,
-    images: Images,
+    images: ImageSource,
     labels: Tensor | None = None,
     *,
     ensemble: Sequence[nn.Module] | None = None,
-    reference: Images | tuple[Images, Tensor] | None = None,
+    reference: ImageSource | tuple[ImageSource, Tensor] | None = None,
     norm: str = "linf",
     eps: float | None = None,
     attackable: float | None = None,
@@ -46,10 +47,23 @@ def audit(
     seed: int = 0,
     batch_size: int | None = None,
 ) -> AuditReport:
-    """Measure each image's minimum distance and, with sibling models as `ensemble`, its JS_Δ at the budget `eps`.
+    """Measure each image's minimum distance and, with sibling models, its JS_Δ.
 
-    `eps` and the thresholds `attackable` and `robust` default to quantiles of the finite, positive distances.
-    ρ comes from `reference`: images, or images and their labels. By default it is the audited set.
+    Args:
+        model: Any module from images in [0, 1] to logits.
+        images: Floats of shape (N, C, H, W).
+        labels: True classes. Without them, distances are to a change of the model's own answer.
+        ensemble: The siblings: models trained alike from other seeds.
+        reference: The clean images behind ρ, alone or with their labels; by default, the audited ones.
+        norm: "linf" or "l2".
+        eps: The budget at which JS_Δ is measured; by default, the 75th percentile of the finite, positive distances.
+        attackable: Images below this distance are attackable; by default, the median.
+        robust: Images above this distance are robust; by default, the 90th percentile.
+        bug_below: A sample with a lower JS_Δ is a bug.
+        class_names: One for each logit.
+        image_names: One for each image.
+        seed: Fixes the random starts.
+        batch_size: The largest forward pass.
     """
     images = _checked(images, "images")
     check_norm(norm)
@@ -96,7 +110,8 @@ def audit(
         agreeing = [_predict(each, images, batch_size)[1] == predictions for each in members]
         checks["sibling_agreement"] = min(100 * int(each.sum()) // len(each) for each in agreeing)
         table["kind"] = pd.Series(np.where(table.js_delta < bug_below, "bug", "feature")).where(table.js_delta.notna())
-        table["universally_attackable"] = table.attackable & table.pop("attackable_for_siblings")
+        table["universally_attackable"] = table.attackable & table.attackable_for_siblings
+        table = table.drop(columns="attackable_for_siblings")
     if class_names is not None:
         for column in ("label", "prediction"):
             table[f"{column}_name"] = table[column].map(dict(enumerate(class_names)))
@@ -109,20 +124,20 @@ def audit(
     return AuditReport(table.rename_axis("image"), settings, checks, gallery, class_names)
 
 
-def _checked(images: Any, name: str) -> Images:
+def _checked(images: Any, name: str) -> ImageSource:
     images = images if isinstance(images, ImageFiles) else check_images(images, name)
     if not len(images):
         raise InputError(f"{name} is empty; pass at least one image.")
     return images
 
 
-def _chunks(images: Images, description: str) -> Iterator[tuple[slice, Tensor]]:
+def _chunks(images: ImageSource, description: str) -> Iterator[tuple[slice, Tensor]]:
     size = max(VALUES_AT_ONCE // images[:1].numel(), 1)
     for first in progress(range(0, len(images), size), description):
         yield slice(first, first + size), images[first : first + size].cpu()
 
 
-def _predict(model: nn.Module, images: Images, batch_size: int | None = None) -> tuple[Tensor, Tensor]:
+def _predict(model: nn.Module, images: ImageSource, batch_size: int | None = None) -> tuple[Tensor, Tensor]:
     tops = [
         logits(model, batch, batch_size=batch_size).double().softmax(1).max(1)
         for _, batch in _chunks(images, "predicting")
@@ -131,8 +146,8 @@ def _predict(model: nn.Module, images: Images, batch_size: int | None = None) ->
 
 
 def _reference(
-    reference: Any, model: nn.Module, images: Images, labels: Tensor, batch_size: int | None
-) -> tuple[Images, Tensor]:
+    reference: Any, model: nn.Module, images: ImageSource, labels: Tensor, batch_size: int | None
+) -> tuple[ImageSource, Tensor]:
     if isinstance(reference, tuple):
         return reference
     if reference is None:
@@ -142,7 +157,7 @@ def _reference(
 
 
 def _search(
-    model: nn.Module, images: Images, labels: Tensor, seed: int, options: dict[str, Any]
+    model: nn.Module, images: ImageSource, labels: Tensor, seed: int, options: dict[str, Any]
 ) -> tuple[Tensor, list[Sample], dict[str, int]]:
     """The distances, the most fragile samples, and counts of the signs that gradients are masked."""
     distances, gallery = [], []

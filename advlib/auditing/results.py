@@ -12,9 +12,11 @@ import pandas as pd
 from PIL import Image
 from torch import Tensor
 
-from advlib import plots
-from advlib.formatting import in_255ths, readable, render
-from advlib.intervals import percent
+from advlib.display import plots
+from advlib.display.formatting import readable, render, spreadsheet_safe
+from advlib.errors import InputError
+from advlib.experiments.intervals import percent
+from advlib.units import in_255ths
 
 SUSPICIOUS = 0.02  # the share of images on which a crude attack may beat the search before the report says so
 CLASSES_SHOWN = 30
@@ -30,36 +32,46 @@ class Sample(NamedTuple):
     survives_rounding: bool  # judged again with 8 bits per value, as in the page's picture
 
 
+def check_free(folder: Path) -> None:
+    for name in ("index.html", "samples.csv"):
+        if (folder / name).exists():
+            raise InputError(f"{folder / name} exists, and an audit never overwrites; choose another folder.")
+
+
 def _embedded(data: bytes) -> str:
     return f"data:image/png;base64,{base64.b64encode(data).decode()}"
 
 
 def _picture(image: Tensor) -> str:
     pixels = (image[:3] if len(image) >= 3 else image[:1]).mul(255).round().byte().permute(1, 2, 0).squeeze(2)
-    Image.fromarray(pixels.numpy()).save(png := io.BytesIO(), "png")
+    png = io.BytesIO()
+    Image.fromarray(pixels.numpy()).save(png, "png")
     return _embedded(png.getvalue())
-
-
-def _as_text(value: Any) -> Any:
-    """A spreadsheet would run a cell such as =1+1."""
-    return f"'{value}" if isinstance(value, str) and value.lstrip().startswith(("=", "+", "-", "@")) else value
 
 
 @dataclass
 class AuditReport:
+    """What `audit` found. A notebook shows it as a page, and `print` gives its summary.
+
+    `table` has one row per image. `settings` holds every threshold, `checks` counts the signs of masked gradients,
+    and `gallery` has the most fragile samples. `class_names` are as given, and `notes` join the summary.
+    """
+
     table: pd.DataFrame = field(repr=False)
     settings: dict[str, Any]
     checks: dict[str, int]
     gallery: list[Sample] = field(repr=False)
     class_names: Sequence[str] | None = field(repr=False)
-    notes: list[str] = field(default_factory=list)  # on where the model and the images came from
+    notes: list[str] = field(default_factory=list)
 
     def size(self, distance: float) -> str:
+        """A distance as people read it in the audit's norm."""
         if not np.isfinite(distance):
             return "none found" if distance > 0 else "–"
         return in_255ths(distance) if self.settings["norm"] == "linf" else f"{distance:.3g}"
 
     def class_name(self, label: int) -> str:
+        """The name of the class, or else its number."""
         return str(label) if self.class_names is None else self.class_names[label]
 
     @property
@@ -94,11 +106,10 @@ class AuditReport:
         lines = [f"{len(table)} images of {shape}, in the {NORM_TITLES[settings['norm']]} norm."]
         if table.label.notna().all():
             correct = table.label == table.prediction
-            lines.append(
-                f"Correct: {share(correct)}. The others have distance 0, and count as attackable."
-                + " That is about chance or worse: are the weights loaded, and the classes in the model's order?"
-                * bool(correct.mean() < 1 / settings["classes"] + 0.05)
-            )
+            line = f"Correct: {share(correct)}. The others have distance 0, and count as attackable."
+            if correct.mean() < 1 / settings["classes"] + 0.05:
+                line += " That is about chance or worse: are the weights loaded, and the classes in the model's order?"
+            lines.append(line)
         else:
             lines.append("There are no labels, so distances are to a change of the model's own answer.")
         lines += [
@@ -109,11 +120,13 @@ class AuditReport:
         ]
         if settings["siblings"]:
             agreement = self.checks["sibling_agreement"]
+            agreeing = f"Every sibling gives the model's answer on at least {agreement}% of the clean images."
+            if agreement < 40:
+                agreeing += " That is too few for JS_Δ to mean much: are they trained?"
             unchanged = (table.adversarial_prediction == table.prediction).sum()
             lines += [
                 f"Attackable for every sibling too: {share(table.universally_attackable)}.",
-                f"Every sibling gives the model's answer on at least {agreement}% of the clean images."
-                + " That is too few for JS_Δ to mean much: are they trained?" * (agreement < 40),
+                agreeing,
                 f"JS_Δ is measured after untargeted PGD-100 at {limit('eps')}, "
                 f"with ρ from the {'audited' if settings['own_reference'] else 'reference'} images.",
                 f"Bugs, with JS_Δ below {settings['bug_below']:g}: {share(table.kind.dropna() == 'bug')}.",
@@ -184,10 +197,13 @@ class AuditReport:
         return self._render("audit_body.html")
 
     def save(self, folder: str | Path) -> Path:
-        """Write samples.csv and index.html, and return the page's path."""
+        """Write samples.csv and index.html into `folder`, and return the page's path. Another report is kept."""
         folder = Path(folder).expanduser()
+        texts = {"samples.csv": spreadsheet_safe(self.table).to_csv(), "index.html": self._render("audit.html")}
+        files = {folder / name: text.encode(errors="replace") for name, text in texts.items()}
+        if any(path.exists() and path.read_bytes() != content for path, content in files.items()):
+            check_free(folder)
         folder.mkdir(parents=True, exist_ok=True)
-        text = {name: column.map(_as_text) for name, column in self.table.items() if column.dtype.kind == "O"}
-        self.table.assign(**text).to_csv(folder / "samples.csv", errors="replace")
-        (page := folder / "index.html").write_text(self._render("audit.html"), encoding="utf-8", errors="replace")
-        return page
+        for path, content in files.items():
+            path.write_bytes(content)
+        return folder / "index.html"

@@ -6,9 +6,11 @@ from functools import partial
 import torch
 from torch import Tensor, nn
 
+from advlib._engine.devices import pick_device
+from advlib._engine.outputs import WithFeatures
+from advlib._engine.seeds import seeded
 from advlib.errors import unknown
 from advlib.models import full_size, small
-from advlib.runtime import pick_device, seeded
 
 # Each builder takes the number of input channels and returns a body and the number of its output channels.
 ARCHITECTURES: dict[str, Callable[[int], tuple[nn.Module, int]]] = {
@@ -32,7 +34,7 @@ ARCHITECTURES: dict[str, Callable[[int], tuple[nn.Module, int]]] = {
 }
 
 
-class Classifier(nn.Module):
+class Classifier(WithFeatures):
     """Normalisation, a convolutional body, average pooling and one linear layer."""
 
     mean: Tensor
@@ -55,7 +57,11 @@ class Classifier(nn.Module):
 def build_model(
     architecture: str, *, channels: int = 3, classes: int = 10, seed: int = 0, device: str | torch.device | None = None
 ) -> Classifier:
-    """An untrained, channels-last classifier. Colour models normalise as torchvision's pretrained ones do."""
+    """An untrained, channels-last classifier from images of `channels` channels to `classes` logits, on `device`.
+
+    `architecture` is one of ARCHITECTURES, and `seed` fixes its first weights. Colour models normalise as
+    torchvision's pretrained ones do.
+    """
     if architecture not in ARCHITECTURES:
         raise unknown("architecture", architecture, ARCHITECTURES)
     mean, std = ([0.485, 0.456, 0.406], [0.229, 0.224, 0.225]) if channels == 3 else ([0.5], [0.25])

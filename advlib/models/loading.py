@@ -17,6 +17,8 @@ from advlib.errors import InputError
 
 
 class Loaded(NamedTuple):
+    """A `model`, with what its source says of it: `class_names`, the `side` of its images, and their central `crop`."""
+
     model: nn.Module
     class_names: list[str] | None = None  # other names for a class follow its first, after commas
     side: int | None = None
@@ -51,7 +53,10 @@ def _fits(value: Any, own: Tensor) -> bool:
 
 
 def load_weights(model: nn.Module, path: str | Path) -> nn.Module:
-    """Load a safetensors file or a checkpoint, without running pickled code. A mismatch leaves the model as it was."""
+    """Load the safetensors file or checkpoint at `path` into `model`, without running pickled code.
+
+    A mismatch leaves the model as it was.
+    """
     path = Path(path).expanduser()
     if not path.is_file():
         raise InputError(f"There is no weights file {path}; check the path.")
@@ -84,7 +89,7 @@ def load_weights(model: nn.Module, path: str | Path) -> nn.Module:
         *(f"{name} has another shape" for name in own if name in given and not _fits(given[name], own[name])),
     ]
     if problems:
-        more = f", and {len(problems) - 1} more" * (len(problems) > 1)
+        more = f", and {len(problems) - 1} more" if len(problems) > 1 else ""
         keys = f"its first key is {next(iter(state), None)}"
         raise InputError(f"{path} does not fit the model ({problems[0]}{more}; {keys}); pass this model's state dict.")
     model.load_state_dict(given)
@@ -92,7 +97,10 @@ def load_weights(model: nn.Module, path: str | Path) -> nn.Module:
 
 
 def load_model(name: str, weights: str | Path | None = None) -> Loaded:
-    """`name` is `module:factory`, `file.py:factory`, `timm/<name>`, or another repository on Hugging Face."""
+    """Build a model, and load the file `weights` into it if there is one.
+
+    `name` is `module:factory`, `file.py:factory`, `timm/<name>`, or another repository on Hugging Face.
+    """
     if ":" in name:
         loaded = _from_factory(*name.rsplit(":", 1))
     elif name.endswith(".py") or Path(name).is_file():
@@ -114,8 +122,8 @@ def load_model(name: str, weights: str | Path | None = None) -> Loaded:
 
 
 def _from_factory(module: str, factory: str) -> Loaded:
-    is_file = module.endswith(".py")
-    if is_file and not (file := Path(module).expanduser()).is_file():
+    is_file, file = module.endswith(".py"), Path(module).expanduser()
+    if is_file and not file.is_file():
         raise InputError(f"There is no file {file}; check the path.")
     sys.path.insert(0, str(file.parent.absolute() if is_file else Path.cwd()))
     try:

@@ -1,0 +1,1 @@
+"""Running a stranger's module safely and fast: batching, precision, folding, devices."""

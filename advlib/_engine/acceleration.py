@@ -1,0 +1,74 @@
+"""The tuned path for a GPU: mixed precision, and compilation where it will pay.
+
+ADVLIB_TUNED=0 turns it off. ADVLIB_TUNED=1 turns it on for any device, which is how the tests reach it on a CPU.
+"""
+
+import os
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import cache
+
+import torch
+from torch import Tensor, nn
+
+# Off until the GPU tests have shown that attacks lose no strength by it. Training uses it regardless.
+MIXED_PRECISION_ATTACKS = False
+COMPILE_AFTER = 500_000  # passes of one image; compiling takes about as long as they do
+
+Call = Callable[[nn.Module, Tensor], Tensor]
+
+
+def is_tuned(device: torch.device) -> bool:
+    return os.environ.get("ADVLIB_TUNED", "1" if device.type == "cuda" else "0") == "1"
+
+
+@dataclass
+class TunedPath:
+    """Runs a model for a loop that differentiates it once per step.
+
+    The model is compiled once this loop has made, or expects to make, COMPILE_AFTER passes of one image.
+    Searches drop finished images. Padding to a power of two, at most `pad_to`, leaves few shapes to compile.
+    """
+
+    model: nn.Module
+    pad_to: int = 0
+    passes_expected: int = 0
+    passes_made: int = 0
+
+    def __call__(self, call: Call, images: Tensor, *, mixed_precision: bool) -> Tensor:
+        if not is_tuned(images.device):
+            return call(self.model, images)
+        count, batch = len(images), images
+        self.passes_made += count
+        if max(self.passes_made, self.passes_expected) > COMPILE_AFTER:
+            call = _compiled(call)
+            padded = min(max(1 << (count - 1).bit_length(), 128), self.pad_to)
+            if padded > count:
+                batch = torch.cat([images, images.new_zeros(padded - count, *images.shape[1:])])
+        output = _in_mixed_precision(call, self.model, batch) if mixed_precision else call(self.model, batch)
+        return output[:count].to(images.dtype)
+
+
+def _in_mixed_precision(call: Call, model: nn.Module, images: Tensor) -> Tensor:
+    """bfloat16 would move a pixel by up to 0.45/255, so the first layer's output is that of float32."""
+    first = next((module for module in model.modules() if isinstance(module, nn.Conv2d | nn.Linear)), None)
+    emulated = images.is_cuda and not torch.cuda.is_bf16_supported(including_emulation=False)
+    if type(first) is not nn.Conv2d or images.dtype != torch.float32 or emulated:
+        return call(model, images)
+    with (
+        first.register_forward_hook(_again_in_float32, prepend=True),
+        torch.autocast(images.device.type, torch.bfloat16),
+    ):
+        return call(model, images)
+
+
+def _again_in_float32(layer: nn.Module, inputs: tuple[Tensor, ...], _: Tensor) -> Tensor:
+    with torch.autocast(inputs[0].device.type, enabled=False):
+        return layer.forward(inputs[0].float())
+
+
+@cache
+def _compiled(call: Call) -> Call:
+    """A model that cannot be compiled runs as it is. Graphs are shared between models of one architecture."""
+    compiled = torch.compile(call, dynamic=False)
+    return torch._dynamo.config.patch(suppress_errors=True, recompile_limit=64)(compiled)

@@ -1,0 +1,224 @@
+"""Running anyone's model: in eval mode, in batches, in at least float32, and leaving it as it was."""
+
+import copy
+import math
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, suppress
+from functools import cached_property
+from itertools import chain
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn.parameter import is_lazy
+
+from advlib._engine import acceleration
+from advlib._engine.devices import default_batch_size, is_out_of_memory, keep_freed_memory
+from advlib._engine.folding import folded
+from advlib._engine.outputs import call_for_features, call_for_logits, watching
+from advlib._engine.progress import progress
+from advlib.checks import check_images, check_whole
+from advlib.errors import InputError
+
+
+class Prepared:
+    """A model that is ready to run. Made by `prepared`."""
+
+    def __init__(self, model: nn.Module, images: Tensor, batch_size: int | None) -> None:
+        tensors = chain(model.parameters(), model.buffers())
+        weights = [tensor for tensor in tensors if not is_lazy(tensor) and tensor.is_floating_point()]
+        like = weights[0] if weights else images
+        self.device, self.dtype = like.device, torch.promote_types(like.dtype, torch.float32)
+        if any(weight.itemsize < 4 or weight.is_inference() for weight in weights):
+            model = copy.deepcopy(model).to(self.dtype)
+        self.module = model
+        self._probe, self._count = images[: min(2, batch_size or 2)], len(images)
+        if batch_size:
+            self.batch_size = batch_size
+
+    @cached_property
+    def batch_size(self) -> int:
+        """On a CPU it follows the model's widest layer, where there are enough images to repay measuring that."""
+        widths = [self._probe.shape[1:].numel()]
+        if self.device.type == "cpu" and self._count > 32:
+            widths[0] *= 2  # an attack keeps many tensors of the images' size
+            hooks = watching(self.module, (nn.Conv2d, nn.Linear), lambda _, y: widths.append(y.numel() // 2))
+            with suppress(Exception), torch.no_grad(), hooks:  # the model may not take a batch of two
+                self.module(self.place(self._probe))
+        return default_batch_size(max(widths), self.device)
+
+    @cached_property
+    def fast(self) -> nn.Module:
+        return folded(self.module, self.place(self._probe))
+
+    @cached_property
+    def tuned(self) -> acceleration.TunedPath:
+        return acceleration.TunedPath(self.fast, pad_to=self.batch_size)
+
+    def place(self, images: Tensor) -> Tensor:
+        """A copy, since a model may normalise its input in place, in the one layout that all code expects."""
+        return images.to(self.device, self.dtype, copy=True, memory_format=torch.contiguous_format)
+
+    def __call__(self, images: Tensor) -> Tensor:
+        """Logits of one batch from the fast copy."""
+        return _without_subnormals(call_for_logits(self.fast, self.place(images))).to(images.device)
+
+    def step(self, images: Tensor, call: acceleration.Call = call_for_logits, *, exact: bool = False) -> Tensor:
+        """The same on the tuned path, for loops with one backward pass per step. `exact` keeps full precision."""
+        mixed = acceleration.MIXED_PRECISION_ATTACKS and not exact
+        result = self.tuned(call, self.place(images), mixed_precision=mixed)
+        return _without_subnormals(result).to(images.device)
+
+    def in_batches(self, count: int, work: Callable[[slice], None], description: str | None = None) -> None:
+        """Do `work` on consecutive slices. When memory runs out, halve the batch size and try that slice again."""
+        done = 0
+        with progress(None, description, total=count) as bar:
+            while done < count:
+                size = min(self.batch_size, count - done)
+                try:
+                    work(slice(done, done + size))
+                except RuntimeError as error:
+                    if size == 1 or not is_out_of_memory(error):
+                        raise
+                    self.batch_size = size // 2
+                    continue
+                done += size
+                bar.update(size)
+
+    @torch.no_grad()
+    def apply(self, call: acceleration.Call, images: Tensor) -> Tensor:
+        """`call` on the model as given, in full precision, batch by batch."""
+        parts: list[Tensor] = []
+        with without_tf32(self.device):
+            self.in_batches(len(images), lambda span: parts.append(call(self.module, self.place(images[span]))))
+            if parts:
+                return torch.cat(parts)
+            blank = images.new_zeros(1, *images.shape[1:])  # only the model knows the shape of an empty result
+            return call(self.module, self.place(blank))[:0]
+
+    def first_contact(self, call: acceleration.Call, images: Tensor) -> Tensor:
+        """`apply`, for images that the model has not yet shown that it can take."""
+        try:
+            return self.apply(call, images)
+        except InputError:
+            raise
+        except Exception as error:  # the user's own code
+            cause = ": ".join([type(error).__name__, *str(error).strip().splitlines()[-1:]])
+            shape = tuple(images.shape)
+            raise InputError(f"The model failed on images of shape {shape} ({cause}); check that they fit.") from error
+
+    def check_repeatable(self) -> None:
+        first, second = (self.apply(call_for_logits, self._probe).nan_to_num(neginf=0) for _ in range(2))
+        if (first - second).abs().max() > 1e-4 * first.abs().max():
+            raise InputError(
+                "The model gives different logits for the same image, so success cannot be judged; "
+                "switch its dropout or noise off in eval mode."
+            )
+
+    def checked_logits(self, images: Tensor) -> Tensor:
+        result = self.first_contact(call_for_logits, images)
+        if result.isnan().any() or result.isposinf().any():
+            raise InputError("The model returned NaN or infinite logits; check its weights.")
+        if len(result) and _are_probabilities(result):
+            # Logits can sum to 1 by chance, but then not on extreme inputs too, unless they never change.
+            extremes = self.apply(call_for_logits, torch.cat([images[:1] * k for k in (-50, 0, 50)]))
+            if _are_probabilities(extremes) and (torch.cat([result, extremes]) != result[0]).any():
+                raise InputError("The model returns probabilities; remove its final softmax so that it returns logits.")
+        return result
+
+
+def _without_subnormals(output: Tensor) -> Tensor:
+    """Negligible terms of a loss would turn subnormal on the way back, which is many times slower on a CPU."""
+    if output.requires_grad:
+        output.register_hook(lambda gradient: gradient.masked_fill(gradient.abs() < 1e-18, 0))
+    return output
+
+
+def _are_probabilities(rows: Tensor) -> bool:
+    return bool((rows >= 0).all() and ((rows.sum(1) - 1).abs() < 1e-4).all())
+
+
+@contextmanager
+def in_mode(model: nn.Module, *, training: bool) -> Iterator[None]:
+    """Afterwards every submodule is back in the mode that it had."""
+    modes = [(module, module.training) for module in model.modules() if hasattr(module, "training")]
+    with suppress(NotImplementedError):  # an exported model's mode is fixed, as is a frozen one's
+        model.train(training)
+    try:
+        yield
+    finally:
+        for module, mode in modes:
+            module.training = mode
+
+
+@contextmanager
+def without_tf32(device: torch.device) -> Iterator[None]:
+    """cuDNN rounds float32 convolutions to 10 bits by default, which would make a verdict depend on its batch."""
+    if device.type != "cuda":
+        yield
+        return
+    cudnn: Any = torch.backends.cudnn
+    before = cudnn.conv.fp32_precision, cudnn.rnn.fp32_precision
+    cudnn.allow_tf32 = False  # the old switch keeps the new ones in step; the reverse makes it unreadable
+    try:
+        yield
+    finally:
+        cudnn.allow_tf32 = before[0] == "tf32"
+        cudnn.conv.fp32_precision, cudnn.rnn.fp32_precision = before
+
+
+@contextmanager
+def prepared(model: nn.Module, images: Tensor, batch_size: int | None = None) -> Iterator[Prepared]:
+    """Inside the block gradients work and autocast is off, whatever mode the caller is in."""
+    if not isinstance(model, nn.Module):
+        raise InputError(f"The model is a {type(model).__name__}; pass a torch.nn.Module from images to logits.")
+    if batch_size is not None:
+        check_whole(1, batch_size=batch_size)
+    keep_freed_memory()
+    with torch.inference_mode(False), torch.enable_grad(), in_mode(model, training=False):
+        ready = Prepared(model, images, batch_size)
+        with torch.autocast(ready.device.type, enabled=False):
+            yield ready
+
+
+def check_members(members: Sequence[nn.Module], name: str) -> list[nn.Module]:
+    if isinstance(members, nn.Module) and not isinstance(members, nn.ModuleList):
+        raise InputError(f"{name} is a single module; pass a list of models.")
+    members = list(members)
+    if not members:
+        raise InputError(f"{name} is empty; pass at least one model.")
+    return members
+
+
+def log_mean_softmax(member_logits: Sequence[Tensor]) -> Tensor:
+    """The log of an ensemble's output, which is the mean of its members' probabilities."""
+    classes = {each.shape[1] for each in member_logits}
+    if len(classes) > 1:
+        raise InputError(f"The models have {sorted(classes)} classes; use models that were trained for the same task.")
+    return torch.stack([each.log_softmax(1) for each in member_logits]).logsumexp(0) - math.log(len(member_logits))
+
+
+def ensemble_probabilities(
+    members: Sequence[nn.Module], images: Tensor, batch_size: int | None = None, temperature: float = 1
+) -> Tensor:
+    """In float64, on the CPU."""
+    return log_mean_softmax(
+        [logits(member, images, batch_size=batch_size).cpu().double() / temperature for member in members]
+    ).exp()
+
+
+def logits(model: nn.Module, images: Tensor, *, batch_size: int | None = None) -> Tensor:
+    """The `model`'s logits in eval mode, on the device of the `images`. No forward pass exceeds `batch_size`."""
+    images = check_images(images)
+    with prepared(model, images, batch_size) as ready:
+        return ready.checked_logits(images).to(images.device)
+
+
+def features(model: nn.Module, images: Tensor, *, batch_size: int | None = None) -> Tensor:
+    """The input of the linear layer that makes the `model`'s logits, with a row for each of the `images`.
+
+    No forward pass exceeds `batch_size`.
+    """
+    images = check_images(images)
+    with prepared(model, images, batch_size) as ready:
+        return ready.first_contact(call_for_features, images).to(images.device)

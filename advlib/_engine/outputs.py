@@ -1,0 +1,58 @@
+"""Reading logits and features from whatever a model returns."""
+
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager
+from typing import Any
+
+from torch import Tensor, nn
+
+from advlib.errors import InputError
+
+
+class WithFeatures(nn.Module):
+    """A model that hands out its penultimate representation by itself."""
+
+    def features(self, images: Tensor) -> Tensor:
+        raise NotImplementedError
+
+
+def call_for_logits(model: nn.Module, images: Tensor) -> Tensor:
+    """Accepts logits bare, as the `logits` of a mapping or an object, or at the head of a tuple."""
+    output = model(images)
+    found = output.get("logits") if isinstance(output, Mapping) else getattr(output, "logits", output)
+    if isinstance(found, tuple | list) and found:
+        found = found[0]
+    if not isinstance(found, Tensor):
+        raise InputError(f"The model returned a {type(output).__name__} without logits; make it return them.")
+    if found.ndim != 2 or len(found) != len(images) or found.shape[1] < 2:
+        raise InputError(
+            f"The model returned shape {tuple(found.shape)} for {len(images)} images; "
+            "it must return one row of logits per image, with at least two classes."
+        )
+    return found
+
+
+@contextmanager
+def watching(model: nn.Module, kind: Any, see: Callable[[Any, Tensor], None]) -> Iterator[None]:
+    """Inside the block, `see` gets the inputs and the output of each layer of that kind."""
+    with ExitStack() as hooks:
+        for layer in model.modules():
+            if isinstance(layer, kind):
+                hooks.enter_context(layer.register_forward_hook(lambda _, x, output: see(x, output)))
+        yield
+
+
+def call_for_features(model: nn.Module, images: Tensor) -> Tensor:
+    """The penultimate representation: the input of the linear layer that makes the logits."""
+    if isinstance(model, WithFeatures):  # needs no hooks, which would stop compilation
+        return model.features(images)
+    calls: list[tuple[Tensor, Tensor]] = []
+    with watching(model, nn.Linear, lambda x, output: calls.append((x[0], output))):
+        result = call_for_logits(model, images)
+    # Failing the very tensor, the last of its shape: the logits may have been scaled since.
+    heads = [x for x, output in calls if output is result] or [x for x, output in calls if output.shape == result.shape]
+    if not heads:
+        raise InputError(
+            "No nn.Linear makes the model's logits; to read features, end it with one and do not script it."
+        )
+    return heads[-1].flatten(1)

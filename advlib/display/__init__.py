@@ -1,0 +1,1 @@
+"""Plots, explorers and pages."""

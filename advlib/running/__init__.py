@@ -1,0 +1,1 @@
+"""The command line, batch runs with papermill, and a notebook's `run`."""

@@ -1,0 +1,55 @@
+"""How a network is trained."""
+
+from typing import Annotated, Literal
+
+from advlib.attacks.descent import cosine
+from advlib.settings import LIST, Budget, Count, NonNegative, Positive, Proportion, Settings
+from advlib.training.augmentation import Augmentation
+
+WARM_UP = 0.15  # the share of the "cosine" schedule over which the rate rises
+
+
+class Adversary(Settings):
+    """Untargeted L∞ PGD from a random start, on every training batch: `steps` steps of `relative_step` × `eps`."""
+
+    eps: Budget = 8 / 255
+    steps: Count = 7
+    relative_step: Positive = 0.2
+
+
+class Recipe(Settings):
+    """The settings of SGD with momentum.
+
+    Args:
+        epochs: How many passes over the images.
+        batch_size: The most images in a step.
+        learning_rate: The highest rate.
+        momentum: SGD's momentum.
+        weight_decay: SGD's L2 penalty.
+        schedule: "cosine" warms up and then decays to 0; "steps" follows `milestones`.
+        milestones: The epochs after which "steps" multiplies the rate by `decay`.
+        decay: That factor.
+        augmentation: An `Augmentation`, or its fields as a mapping.
+        sam_radius: SAM's ρ; 0 is plain SGD.
+        adversary: An `Adversary`, or its fields, for adversarial training.
+        mixed_precision: Whether a GPU trains in bfloat16. A CPU trains in float32.
+    """
+
+    epochs: Count = 10
+    batch_size: Count = 128
+    learning_rate: Positive = 0.1
+    momentum: Proportion = 0.9
+    weight_decay: NonNegative = 5e-4
+    schedule: Literal["cosine", "steps"] = "cosine"
+    milestones: Annotated[tuple[Count, ...], LIST] = ()
+    decay: Proportion = 0.1
+    augmentation: Augmentation = Augmentation()
+    sam_radius: NonNegative = 0
+    adversary: Adversary | None = None
+    mixed_precision: bool = True
+
+    def rate(self, epoch: float) -> float:
+        if self.schedule == "steps":
+            return self.learning_rate * self.decay ** sum(epoch >= milestone for milestone in self.milestones)
+        done = epoch / self.epochs
+        return cosine(self.learning_rate * min(done / WARM_UP, 1), 0, max(done - WARM_UP, 0) / (1 - WARM_UP))

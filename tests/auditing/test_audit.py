@@ -1,0 +1,188 @@
+import numpy as np
+import pandas as pd
+import pytest
+import torch
+from helpers import Wrapped, grey_images, linear, linear_distance
+from PIL import Image
+
+import advlib
+from advlib import InputError
+from advlib.running.cli import main
+
+IMAGES = grey_images(40)
+PREDICTED = linear(3)(IMAGES).argmax(1)
+
+
+def sibling(noise):
+    model = linear(3)
+    for weight, other in zip(model.parameters(), linear(3, seed=1).parameters(), strict=True):
+        weight.data += noise * other.data
+    return model
+
+
+def test_the_table_on_a_linear_model(monkeypatch):
+    monkeypatch.setattr("advlib.auditing.measure.VALUES_AT_ONCE", 108 * 7)  # several chunks
+    model, member, labels = linear(3), sibling(0.3), PREDICTED.clone()
+    labels[:4] = (labels[:4] + 1) % 3
+    report = advlib.audit(model, IMAGES, labels, ensemble=[member])
+    table, exact = report.table, linear_distance(model, IMAGES, "linf").numpy()
+
+    assert table.prediction.tolist() == PREDICTED.tolist()
+    assert table.distance.tolist() == pytest.approx([0] * 4 + list(exact[4:]), rel=0.01)
+    assert [report.settings[k] for k in ("attackable", "eps", "robust")] == pytest.approx(
+        np.quantile(exact[4:], [0.5, 0.75, 0.9]), rel=0.01
+    )
+    assert (table.attackable.sum(), table.robust.sum()) == (4 + 18, 4)
+    theirs = linear_distance(member, IMAGES, "linf") * (member(IMAGES).argmax(1) == labels)
+    assert table.universally_attackable.equals(table.attackable & (theirs.numpy() < report.settings["attackable"]))
+    assert table.js_delta.isna().equals(table.adversarial_prediction == table.prediction)
+    assert [sample.row for sample in report.gallery] == list(4 + exact[4:].argsort()[:8])
+    assert report.warnings() == []
+
+
+def test_siblings_that_follow_the_model_see_features_and_blind_ones_bugs():
+    def ignoring_small_changes(x):
+        return IMAGES[torch.cdist(x.flatten(1), IMAGES.flatten(1)).argmin(1)] + 0 * x
+
+    options = {"eps": 0.02, "attackable": 0}
+    follower = advlib.audit(linear(3), IMAGES, ensemble=[sibling(0.01)], **options).table
+    with pytest.warns(UserWarning, match="gradient was zero"):
+        blind = advlib.audit(
+            linear(3), IMAGES, ensemble=[Wrapped(sibling(0.01), ignoring_small_changes)], eps=0.02
+        ).table
+    assert (set(follower.kind.dropna()), set(blind.kind.dropna())) == ({"feature"}, {"bug"})
+
+
+def test_a_class_without_reference_images_is_counted_not_fatal():
+    keep = PREDICTED != 2
+    report = advlib.audit(linear(3), IMAGES, ensemble=[sibling(0.3)], reference=IMAGES[keep], eps=0.05)
+    table = report.table
+    touched = (table.prediction == 2) | (table.adversarial_prediction == 2)
+    assert table.js_delta.isna().equals(touched)
+    assert f"for 0 images whose prediction did not change, and for {touched.sum()} where" in report.summary()[-1]
+
+
+def test_masked_gradients_are_flagged():
+    with pytest.warns(UserWarning, match="zero for 40 of 40"):
+        report = advlib.audit(Wrapped(linear(3), before=torch.Tensor.detach), IMAGES)
+    assert "gradients may be masked" in report._repr_html_()
+    assert np.isinf(report.table.distance).all()
+
+
+def test_pictures_are_judged_again_after_rounding():
+    images = (IMAGES * 255).round() / 255
+    for sample in advlib.audit(linear(3), images).gallery:
+        rounded = linear(3)((sample.adversarial[None] * 255).round() / 255).argmax()
+        assert sample.survives_rounding == (rounded != linear(3)(sample.source[None]).argmax())
+        assert not (sample.survives_rounding and sample.distance < 0.5 / 255)
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"ensemble": [linear(3).double()]}, "is in the ensemble"),
+        ({"ensemble": [linear(4)]}, "3 classes and its siblings 4"),
+        ({"eps": 8}, "8/255"),
+        ({"attackable": 0.2, "robust": 0.1}, "swap them"),
+        ({"class_names": dict(enumerate("abc"))}, "in a list"),
+        ({"class_names": ["a"]}, "give 3"),
+    ],
+)
+def test_bad_arguments(options, message):
+    with pytest.raises(InputError, match=message):
+        advlib.audit(linear(3), IMAGES, **options)
+
+
+def test_names_stay_text_in_the_page_and_the_spreadsheet(tmp_path):
+    names = {"class_names": ["<b>x", "=1+1", "$a_$"], "image_names": ["@<script>"] * 40}
+    page = advlib.audit(linear(3), IMAGES, PREDICTED, **names).save(tmp_path).read_text()
+    assert "<script>" not in page
+    assert "<b>x" not in page
+    assert "&lt;b&gt;x" in page
+    assert "upper bound" in page
+    saved = pd.read_csv(tmp_path / "samples.csv")
+    assert (set(saved.label_name), set(saved.name)) == ({"<b>x", "'=1+1", "$a_$"}, {"'@<script>"})
+
+
+@pytest.fixture
+def project(tmp_path, monkeypatch, digit_models, digits):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "nets.py").write_text("import advlib\ndef net(): return advlib.build_model('tiny_plain', channels=1)")
+    for seed, model in enumerate(digit_models):
+        torch.save(model.state_dict(), f"{seed}.pt")
+    words = ["zero", "one", "two", "three", "four", "five", "six", "seven", "eight", "nine"]
+    (tmp_path / "classes.txt").write_text("\r\n".join(words) + "\r\n", encoding="utf-8-sig")
+    images, labels = (each[:30] for each in digits)
+    for row, (image, label) in enumerate(zip(images, labels, strict=True)):
+        (folder := tmp_path / "photos" / words[label].title()).mkdir(parents=True, exist_ok=True)
+        Image.fromarray(image[0].mul(255).round().byte().numpy()).save(folder / f"{row:02}.png")
+    np.savez("set.npz", images=images, labels=labels)
+
+
+def test_the_command_gives_one_answer_for_a_folder_an_npz_and_a_named_set(project):
+    common = ["--weights", "0.pt", "--sibling", "1.pt", "--sibling", "nets:net@2.pt", "--eps", "20/255"]
+    assert main(["audit", "nets:net", "photos", "--classes", "classes.txt", *common, "--out", "folder"]) == 0
+    assert main(["audit", "nets.py:net", "set.npz", *common, "--reference", "digits", "--out", "npz"]) == 0
+    assert main(["audit", "nets:net", "digits", "--weights", "0.pt", "--out", "named"]) == 0
+    folder, npz, named = (pd.read_csv(f"{out}/samples.csv") for out in ("folder", "npz", "named"))
+    folder = folder.sort_values("name", key=lambda names: names.str[-6:])
+    assert folder.label.tolist() == npz.label.tolist() == named.label[:30].tolist()
+    assert folder.distance.sum() == pytest.approx(npz.distance.sum(), rel=0.01)
+    assert npz.js_delta.count() > 5
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (["nets:net", "photos"], "none of the model's classes"),
+        (["nets:nett", "digits"], "has no nett()"),
+        (["netz:net", "digits"], "No module named 'netz'"),
+        (["0.pt", "digits"], "give weights with --weights"),
+        (["nets:net", "digits", "--weights", ""], "no weights file"),
+        (["nets:net", "fotos"], "no data at fotos"),
+        (["nets:net", "classes.txt"], "not an .npz file"),
+        (["nets:net", "digits", "--eps", "much"], "write a number"),
+        (["nets:net", "digits", "--sibling", "3.pt"], "no weights file 3.pt"),
+        (["nets:net", "digits", "--weights", "0.pt", "--sibling", "0.pt"], "is in the ensemble"),
+    ],
+)
+def test_the_command_names_bad_input_in_one_line(project, arguments, message, capsys):
+    assert main(["audit", *arguments]) == 1
+    (line,) = capsys.readouterr().err.splitlines()
+    assert message in line
+
+
+@pytest.mark.slow
+def test_a_timm_model_gets_its_own_normalisation_and_names(monkeypatch):
+    timm = pytest.importorskip("timm")
+    bare = timm.create_model("resnet18.a1_in1k").eval()
+    monkeypatch.setattr(timm, "create_model", lambda name, pretrained: bare)
+    loaded, x = advlib.load_model("timm/resnet18.a1_in1k"), grey_images(1)
+    mean, std = torch.tensor([[0.485, 0.456, 0.406], [0.229, 0.224, 0.225]])[..., None, None]
+    torch.testing.assert_close(loaded.model(x), bare((x - mean) / std))
+    assert (loaded.class_names[1], loaded.side) == ("goldfish, Carassius auratus, n01443537", 224)
+
+
+@pytest.mark.slow
+def test_a_transformers_model_sees_what_its_processor_would_give(tmp_path):
+    hub = pytest.importorskip("transformers")
+    sizes = {"hidden_size": 8, "num_hidden_layers": 1, "num_attention_heads": 1, "image_size": 6, "patch_size": 3}
+    bare = hub.ViTForImageClassification(hub.ViTConfig(**sizes, id2label={0: "cat", 1: "dog"})).eval()
+    processor = hub.ViTImageProcessor(size={"height": 6, "width": 6}, image_mean=[0.1, 0.2, 0.3])
+    for each in (bare, processor):
+        each.save_pretrained(tmp_path)
+    loaded, pixels = advlib.load_model(str(tmp_path)), (IMAGES[:1] * 255).byte()
+    expected = bare(**processor(images=pixels, return_tensors="pt")).logits
+    torch.testing.assert_close(advlib.logits(loaded.model, pixels / 255), expected)
+    assert (loaded.class_names, loaded.side) == (["cat", "dog"], 6)
+
+
+def test_the_summary_questions_a_model_at_chance_and_never_rounds_agreement_up(digit_models, digits):
+    (model, sibling, *_), (images, labels) = digit_models, (each[:30] for each in digits)
+    assert "about chance" not in str(advlib.audit(model, images, labels))
+    assert "about chance or worse" in str(advlib.audit(model, images, (labels + 1) % 10))
+
+    images, model, sibling = grey_images(300), linear(), linear()
+    gaps = model(images).detach().diff()[:, 0]
+    sibling[1].bias.data[1] -= gaps[gaps > 0].topk(2, largest=False).values.mean()  # changes one answer in 300
+    assert "at least 99% of the clean" in str(advlib.audit(model, images, ensemble=[sibling]))

@@ -1,0 +1,173 @@
+"""Each rule on made-up results: an effect of 1 must hold, -1 must fail, and 0 must stay undecided."""
+
+from itertools import product
+
+import numpy as np
+import pandas as pd
+import pytest
+from scipy.stats import rankdata, spearmanr
+
+from advlib.display.formatting import readable
+from advlib.experiments.claims import Claim, Condition, paper_a, paper_b
+from advlib.experiments.intervals import Estimate, bootstrap, by_seed, percent
+from advlib.tables import composition_table, partial_spearman, spearman
+
+N = 200
+RAMP = (np.arange(N) + 0.5) / N
+
+
+def frame(**levels):
+    """Each group has the same evenly spread values `u` in another order, so equal groups tie exactly."""
+    random = np.random.default_rng(0)
+    keys = [dict(zip(levels, key, strict=True)) for key in product(*levels.values())]
+    groups = [pd.DataFrame({**key, "image": range(N), "u": random.permutation(RAMP), "label": True}) for key in keys]
+    return pd.concat(groups, ignore_index=True)
+
+
+def chance(rows, boost):
+    return rows.u < 0.5 + 0.3 * boost
+
+
+def a1(effect):
+    rows = frame(attack=["ordinary", "Eq 6"], seed=[0, 1])
+    return paper_a.invariance(rows.assign(augmented_target=chance(rows, effect * (rows.attack == "ordinary"))))
+
+
+def a2(effect):
+    rows = frame(recipe=["standard"], eps=[1, 2, 3], seed=[0])
+    return paper_a.bugs_fall_with_budget(rows.assign(js_delta=1.0 - chance(rows, effect * (rows.eps == 1))))
+
+
+def a3(effect):
+    rows = frame(recipe=["standard", "adversarial"], eps=[1, 2, 3], seed=[0]).query("recipe == 'standard' or eps > 1")
+    better = chance(rows, effect * (rows.recipe == "adversarial"))
+    return paper_a.adversarial_training_raises_budget(rows.assign(prediction=better))
+
+
+def a4(effect):
+    rows = frame(seed=[0]).assign(loss_rise=lambda d: d.image % 7 - 20 * effect * (d.u - 0.5), clean_loss_rise=3)
+    return paper_a.bugs_are_sharper(rows.assign(js_delta=rows.u))
+
+
+def a5(effect):
+    rows = frame(recipe=["standard", "sam"], eps=[1, 2], seed=[0, 1])
+    return paper_a.sam_lowers_bugs(rows.assign(js_delta=1.0 - chance(rows, effect * (rows.recipe == "standard"))))
+
+
+def a6(effect):
+    rows = frame(recipe=["standard", "sam", "adversarial"], norm=["l2", "linf"])
+    sizes = (1 + rows.u) * np.where(rows.recipe == "adversarial", 1.25 + effect / 2, 1)
+    return paper_a.feature_distance(rows.assign(correct=True, distance=sizes.where(rows.image > 2, np.inf)))
+
+
+def a7(effect):
+    rows = frame(recipe=["standard", "robust", "adversarial"], eps=[1, 2])
+    boost = effect * rows.recipe.map({"standard": -1, "robust": 0, "adversarial": 1})
+    return paper_a.robustness_gap(rows.assign(prediction=chance(rows, boost)), pd.DataFrame({"js_delta": RAMP}))
+
+
+def a8(effect):
+    rows = frame(set=["D_NR", "D_R", "D_R′"])
+    return paper_a.resemblance(rows.assign(to_source=2 + rows.u + effect * (rows.set == "D_R"), to_target=1))
+
+
+def a9(effect):
+    rows = frame(set=["D_rand", "D_rand⊥"])
+    right = rows.u < 0.15 + 0.1 * effect * np.where(rows.set == "D_rand", 1, -1)
+    return paper_a.generalisation(rows.assign(label=rows.image % 10, prediction=(rows.image % 10).where(right, -1)))
+
+
+def detection(effect):
+    labels, noise = RAMP < 0.3, np.random.default_rng(0).random(N)
+    return labels, pd.DataFrame({"deep": noise + labels * (0.4 + 0.4 * effect), "conf-s": noise + labels * 0.4}).assign(
+        **{"conf-u": lambda d: d["conf-s"]}
+    )
+
+
+def b1(effect):
+    return paper_b.detector_beats_confidence("attackable", *detection(effect))
+
+
+def b2(effect):
+    return paper_b.detector_beats_confidence("robust", *detection(effect))
+
+
+def b3(effect):
+    return paper_b.attacks_rank_alike({("PGD", "m"): Estimate(*(0.8 + 0.1 * effect + np.array([0, -0.05, 0.05])), N)})
+
+
+def b4(effect):
+    (labels, winning), (_, tested) = detection(1), detection(effect)
+    return paper_b.detectors_transfer(
+        {"attackable": labels, "robust": labels}, {"attackable": winning, "robust": tested}
+    )
+
+
+def b5(effect):
+    rows = frame(ranking=["random", "entropy", "detector"], fraction=[0, 0.5, 1], seed=[0, 1])
+    boost = (rows.ranking == "detector") * np.where(rows.fraction == 0.5, -effect, effect)  # the ends must not count
+    return paper_b.detector_picks_best(rows.assign(correct=True, fooled=chance(rows, boost)))
+
+
+@pytest.mark.parametrize(("effect", "verdict"), [(1, "held"), (-1, "not held"), (0, "undecided")])
+@pytest.mark.parametrize("rule", [a1, a2, a3, a4, a5, a6, a7, a8, a9, b1, b2, b3, b4, b5])
+def test_rule(rule, effect, verdict):
+    claim = rule(effect)
+    assert (claim.id, claim.verdict) == (rule.__name__.upper(), verdict)
+
+
+def test_a_missing_interval_decides_nothing():
+    one_positive = bootstrap(lambda x: x.sum() / x.sum(), np.eye(50)[0])
+    assert one_positive.value == 1
+    assert Claim("X", "", [Condition("", one_positive, above=0)]).verdict == "undecided"
+
+
+def test_wilson_intervals_and_the_share_of_nothing():
+    assert percent([True] * 8 + [False] * 2) == pytest.approx((80, 49.016, 94.332, 10), abs=1e-3)
+    assert np.isnan(percent([]).value)
+
+
+def test_the_bootstrap_sees_the_spread_between_seeds():
+    assert bootstrap(np.mean, RAMP)[1:3] == pytest.approx((0.46, 0.54), abs=0.005)  # ±1.96 / √(12 × 200)
+    low, high = bootstrap(np.mean, np.arange(5.0)[:, None] + 0 * RAMP)[1:3]
+    assert low < 1.1 < 2.9 < high
+
+
+def test_failures_tie_last_in_a_rank_correlation():
+    assert spearman([1, 2, np.inf, np.inf], [2, 1, 4, 3]) == pytest.approx(spearmanr([1, 2, 9, 9], [2, 1, 4, 3])[0])
+
+
+def test_composition_counts_changed_samples_and_scores_true_labels():
+    samples = pd.DataFrame(
+        {"eps": np.array([1, 1, 1, 1, 2]) / 255, "label": 0, "prediction": [0, 0, 1, 1, 0]}
+        | {"js_delta": [np.nan, 0.005, 0.07, 0.1, np.nan]}
+    )
+    table = composition_table(samples)
+    shares = table.loc[0, ["random_target_accuracy", "n_changed", "below_0.01", "below_0.05", "below_0.1"]]
+    assert shares.tolist() == pytest.approx([50, 3, 100 / 3, 100 / 3, 200 / 3])
+    assert readable(table).loc[1, ["eps", "below_0.1"]].tolist() == ["2/255", "–"]
+
+
+def test_the_partial_correlation_is_that_of_the_rank_residuals():
+    noise = np.random.default_rng(0).normal(size=(3, 100))
+    first, second, control = ranks = rankdata(noise + noise[2], axis=1)
+    residuals = [each - np.polyval(np.polyfit(control, each, 1), control) for each in (first, second)]
+    assert partial_spearman(*ranks) == pytest.approx(np.corrcoef(residuals)[0, 1])
+
+
+@pytest.mark.parametrize("order", [("seed", "fraction"), ("fraction", "seed")])
+def test_seeds_get_their_own_axis_whichever_key_comes_first(order):
+    rows = frame(**{name: {"seed": [0, 1, 2], "fraction": [10, 20]}[name] for name in order})
+    assert by_seed(rows, rows.seed + rows.fraction)[..., 0].tolist() == [[10, 11, 12], [20, 21, 22]]
+
+
+def test_a_constant_answer_does_not_generalise_on_unbalanced_classes():
+    rows = frame(set=["D_rand"]).assign(label=lambda d: (d.image % 10).where(d.u > 0.3, 1), prediction=1)
+    assert paper_a.generalisation(rows).verdict != "held"
+
+
+def test_a6_counts_only_the_images_behind_its_means():
+    rows = frame(recipe=["standard", "sam", "adversarial"], norm=["l2"])
+    rows = rows.assign(distance=1 + rows.u, correct=(rows.recipe != "sam") | (rows.image < 30))
+    counts = [each.estimate.n for each in paper_a.feature_distance(rows).conditions]
+    assert counts == [30, rows.image.nunique()]

@@ -1,0 +1,122 @@
+import copy
+import math
+
+import pytest
+import torch
+from helpers import grey_images, linear
+from torch import nn
+from torchvision.transforms.v2 import functional as reference
+
+import advlib
+from advlib import Augmentation, InputError, augment
+from advlib._engine.seeds import seeded
+from advlib.sharpness import loss_surface, sharpness
+from advlib.training import Recipe, run_epochs
+
+ONE_STEP = {"epochs": 1, "schedule": "steps", "learning_rate": 1, "weight_decay": 0}
+
+
+def tiny():
+    return advlib.build_model("tiny_plain", channels=1)
+
+
+def test_a_sam_step_worked_by_hand():
+    """From w = 0 with x = 1 and label 0 the gradient is (-½, ½). SAM climbs ρ along it, to a logit gap of ρ√2."""
+    model = nn.Sequential(nn.Flatten(), nn.Linear(1, 2, bias=False))
+    nn.init.zeros_(model[1].weight)
+    advlib.train(model, torch.ones(1, 1, 1, 1), [0], sam_radius=0.3, **ONE_STEP)
+    slope = 1 / (1 + math.exp(-0.3 * math.sqrt(2)))
+    assert model[1].weight.flatten().tolist() == pytest.approx([slope, -slope])
+
+
+def test_sam_updates_batchnorm_once_and_vanishes_with_its_radius(digits):
+    batch = [each[:32] for each in digits]
+    plain, sam, nearly = (advlib.train(tiny(), *batch, sam_radius=rho, **ONE_STEP) for rho in (0, 0.3, 1e-9))
+    torch.testing.assert_close(dict(sam.named_buffers()), dict(plain.named_buffers()), rtol=0, atol=0)
+    assert not torch.allclose(sam.head.weight, plain.head.weight)
+    torch.testing.assert_close(nearly.state_dict(), plain.state_dict())
+
+
+def test_adversarial_training_attacks_in_eval_mode_and_updates_in_train_mode():
+    model, images, calls = linear(), grey_images(1), []
+    model.register_forward_pre_hook(lambda module, x: calls.append((module.training, x[0].detach())))
+    worst = advlib.fgsm(linear(), images, [0], eps=0.05).images
+    advlib.train(model, images, [0], adversary={"eps": 0.05, "steps": 3, "relative_step": 1}, **ONE_STEP)
+    assert [mode for mode, _ in calls[-4:]] == [False, False, False, True]
+    torch.testing.assert_close(calls[-1][1], worst)
+
+
+def test_training_repeats_and_resumes_bit_for_bit(digits):
+    recipe = Recipe(epochs=3, sam_radius=0.1, augmentation={"shift": 1, "jitter": 0.1}, adversary={"steps": 1})
+    whole, resumed, before = tiny(), tiny(), torch.get_rng_state()
+    states = [copy.deepcopy(state) for state in run_epochs(whole, *digits, recipe, 0)]
+    assert len(list(run_epochs(resumed, *digits, recipe, 0, resume=states[0]))) == 2
+    torch.testing.assert_close(resumed.state_dict(), whole.state_dict(), rtol=0, atol=0)
+    assert torch.equal(torch.get_rng_state(), before)
+
+
+def test_divergence_stops_training_and_gives_the_weights_back(digits):
+    model = tiny()
+    with pytest.raises(InputError, match="NaN in epoch 1"):
+        advlib.train(model, *digits, epochs=2, learning_rate=1e30)
+    torch.testing.assert_close(model.state_dict(), tiny().state_dict())
+
+
+def test_schedules():
+    steps = Recipe(epochs=200, schedule="steps", milestones=(50, 100))
+    assert [steps.rate(epoch) for epoch in (49.9, 50, 150)] == pytest.approx([0.1, 0.01, 0.001])
+    assert [Recipe(epochs=100).rate(epoch) for epoch in (7.5, 15, 57.5, 100)] == pytest.approx([0.05, 0.1, 0.05, 0])
+
+
+def test_a_misspelt_keyword_is_named(digits):
+    with pytest.raises(InputError, match="did you mean 'epochs'"):
+        advlib.train(tiny(), *digits, epoch=1)
+
+
+def test_crops_and_flips_are_exact_and_drawn_per_image():
+    image = grey_images(1)[..., :5]
+    padded = nn.functional.pad(image[0], (1, 1, 1, 1))
+    crops = [padded[:, top : top + 6, left : left + 5] for top in range(3) for left in range(3)]
+    with seeded(0):
+        drawn = augment(image.expand(300, -1, -1, -1), Augmentation(shift=1, flip=True))
+    assert torch.equal(drawn.unique(dim=0), torch.stack(crops + [crop.flip(2) for crop in crops]).unique(dim=0))
+
+
+def test_rotation_and_jitter_agree_with_torchvision(monkeypatch):
+    monkeypatch.setattr(
+        "advlib.training.augmentation._around_zero", lambda images, top: torch.full((len(images), 1, 1), top)
+    )
+    images = grey_images()
+    assert torch.equal(augment(images, Augmentation(degrees=20)), reference.rotate(images, 20))
+    expected = images
+    for adjust in (reference.adjust_brightness, reference.adjust_contrast, reference.adjust_saturation):
+        expected = adjust(expected, 1.25)
+    torch.testing.assert_close(augment(images, Augmentation(jitter=0.25)), expected, atol=1e-3, rtol=0)
+
+
+def test_eq3_lowers_the_feature_distance_and_gives_the_targets_class(digit_models, digits):
+    model, sources, targets = digit_models[0], digits[0][:20], digits[0][20:40]
+    matched = advlib.match_features(model, sources, targets, steps=100)
+    before, after = ((advlib.features(model, x) - model.features(targets)).norm(dim=1) for x in (sources, matched))
+    assert (after < before / 2).all()
+    assert torch.equal(model(matched).argmax(1), model(targets).argmax(1))
+    assert 0 <= matched.min() <= matched.max() <= 1
+
+
+def test_sharpness_on_a_linear_model():
+    """Random directions leave a linear margin unchanged on average, and raise the convex loss."""
+    model, images = linear(), grey_images()
+    labels = model(images).argmax(1)
+    result = sharpness(model, images, labels, radius=0.05, draws=400)
+    assert result["margin_drop"].abs().max() < 0.1
+    assert result["loss_rise"].mean() > 0
+    surface = loss_surface(model, images[0], int(labels[0]), radius=0.05, points=5)
+    assert surface[2, 2] == pytest.approx(nn.functional.cross_entropy(model(images[:1]), labels[:1]).item(), abs=1e-5)
+
+
+def test_an_infinite_mask_is_no_divergence():
+    model, labels = linear(), linear()(grey_images()).argmin(1)
+    model.register_buffer("mask", torch.tensor(-torch.inf))
+    with torch.inference_mode():
+        advlib.train(model, grey_images(), labels, epochs=100, learning_rate=0.3)
+    assert torch.equal(model(grey_images()).argmax(1), labels)
