@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 READY := .venv/.ready
 
-.PHONY: demo lab setup test test-slow lint notebooks bench bench-peers
+.PHONY: demo lab setup test test-slow lint confirm notebooks bench bench-peers
 
 demo: $(READY)
 	$(BIN)/advlib run --profile demo
@@ -25,8 +25,12 @@ lint: $(READY)
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-# Refresh the committed outputs.
-notebooks: $(READY)
+# Record the code as released, once results are known to be unchanged or versions are raised: docs/architecture.md.
+confirm: $(READY)
+	$(BIN)/python tests/released.py
+
+# Refresh the committed outputs. The demo comes first, for the scoreboard to collect.
+notebooks: demo
 	$(BIN)/jupyter nbconvert --execute --inplace --ExecutePreprocessor.store_widget_state=False \
 		--ExecutePreprocessor.record_timing=False notebooks/*.ipynb
 

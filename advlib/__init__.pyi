@@ -21,7 +21,9 @@ from .js_delta import js_distance as js_distance
 from .models import build_model as build_model
 from .models.loading import load_model as load_model
 from .models.loading import load_weights as load_weights
+from .running.notebook import Run as Run
 from .running.notebook import start as start
 from .training import Augmentation as Augmentation
+from .training import Recipe as Recipe
 from .training import augment as augment
 from .training import train as train

@@ -47,6 +47,14 @@ Proportion = Annotated[float, Field(ge=0, le=1), BeforeValidator(_number)]
 Budget = Annotated[float, Field(gt=0, le=1), BeforeValidator(_pixel_units)]
 
 
+def surviving(settings: Mapping[str, Any], changes: Mapping[str, Any]) -> dict[str, Any]:
+    """The `settings` that `changes` leave in force. A change to the cosine schedule ends the old one's steps."""
+    ended = set(changes)
+    if changes.get("schedule") == "cosine":
+        ended |= {"milestones", "decay"}
+    return {name: value for name, value in settings.items() if name not in ended}
+
+
 class Settings(BaseModel):
     model_config = ConfigDict(frozen=True)
 
@@ -75,4 +83,4 @@ class Settings(BaseModel):
 
     def changed(self, **values: Any) -> Self:
         """A validated copy with these values replaced."""
-        return self.parse({**self.model_dump(), **values})
+        return self.parse(surviving(self.model_dump(), values) | values)

@@ -5,9 +5,11 @@ from collections.abc import Mapping
 import numpy as np
 import pandas as pd
 import torch
+from numpy.typing import ArrayLike
 from scipy.stats import rankdata
 
 from advlib.attackability import best_f1, precision_recall, setting_labels
+from advlib.errors import InputError
 from advlib.experiments.intervals import Estimate, bootstrap, percent
 
 BETAS = (0.01, 0.05, 0.1)
@@ -16,6 +18,7 @@ ATTACKS = {"fgsm": "FGSM", "pgd": "PGD", "bim": "BIM", "carlini_wagner": "C&W", 
 
 
 def accuracy_table(predictions: pd.DataFrame, by: str) -> pd.DataFrame:
+    """The accuracy of gathered `predictions`, with a row for each value of the label `by`."""
     return pd.DataFrame(
         {by: name, "n_images": len(rows), **percent(rows.prediction == rows.label).columns("accuracy")}
         for name, rows in predictions.groupby(by, sort=False)
@@ -24,10 +27,14 @@ def accuracy_table(predictions: pd.DataFrame, by: str) -> pd.DataFrame:
 
 def composition_table(samples: pd.DataFrame, untargeted: pd.DataFrame | None = None) -> pd.DataFrame:
     """One model's row per budget, as in paper A's Table 2. Bug shares are of the samples whose prediction changed."""
+    goals = set(samples.get("goal", ["other class"]))
+    accuracy = "random_target_accuracy" if goals <= {"other class", "any class"} else "attacked_accuracy"
     rows = []
     for eps, group in samples.groupby("eps"):
+        if "image" in group and group.image.duplicated().any():
+            raise InputError("The samples hold an image twice at one budget; select one network and one attack first.")
         row = {"eps": eps, "n_images": len(group)}
-        row |= percent(group.prediction == group.label).columns("random_target_accuracy")
+        row |= percent(group.prediction == group.label).columns(accuracy)
         if untargeted is not None:
             outcome = untargeted[untargeted.eps == eps]
             row |= percent(outcome.prediction == outcome.label).columns("untargeted_accuracy")
@@ -46,6 +53,7 @@ def composition_by_seed(samples: pd.DataFrame) -> pd.DataFrame:
 
 
 def average_precision(labels: np.ndarray, scores: np.ndarray) -> float:
+    """The area under the precision-recall curve of `scores` for boolean `labels`, or NaN without positives."""
     if not labels.any():
         return np.nan
     precision, recall = precision_recall(labels, scores)
@@ -96,3 +104,22 @@ def correlations_with_fgsm(sizes: pd.DataFrame) -> dict[tuple[str, str], Estimat
         for attack, title in list(ATTACKS.items())[1:]
         for model in sizes.model.unique()
     }
+
+
+def by_model(distances: pd.DataFrame) -> pd.DataFrame:
+    """Gathered `distances` with a row for each image and a column for each value of the label "model"."""
+    return distances.pivot(index="image", columns="model", values="distance")
+
+
+def chance(labels: pd.Series) -> float:
+    """The accuracy of always answering the most common of the `labels`. SVHN's classes are not equally common."""
+    return 100 * labels.value_counts(normalize=True).max()
+
+
+def f1_advantage(labels: np.ndarray, scores: ArrayLike, baseline: ArrayLike) -> Estimate:
+    """The best F1 of `scores` for boolean `labels`, minus that of the `baseline` scores, with a paired interval."""
+
+    def gap(labels: np.ndarray, ours: np.ndarray, theirs: np.ndarray) -> float:
+        return best_f1(labels, ours) - best_f1(labels, theirs)
+
+    return bootstrap(gap, labels, np.asarray(scores), np.asarray(baseline))

@@ -20,7 +20,7 @@ from torchvision.utils import save_image
 
 import advlib
 from advlib.data.image_files import ImageFiles, find_images, read_npz
-from advlib.store import read_entry, write_entry
+from advlib.store.entries import read_entry, write_entry
 from benchmarks.common import record, timed
 
 SMALL = 100
@@ -63,10 +63,10 @@ def cases(count: int, scratch: Path) -> dict[str, Callable[[], object]]:
         "Detector.score": partial(detector.score, images),
         "load_weights (one size)": partial(advlib.load_weights, model, weights),
         "load_model (one size)": partial(advlib.load_model, f"{factory}:build", weights),
-        "start (one size)": partial(advlib.start, "90_scoreboard"),
+        "start (one size)": advlib.start,
         "image folder": lambda: ImageFiles.of(find_images(folder)[0])[:],
         "npz file, ×10 images": partial(read_npz, arrays),
-        "audit, save": lambda: advlib.audit(*given, ensemble=members).save(scratch),
+        "audit, save": lambda: advlib.audit(*given, ensemble=members).save(tempfile.mkdtemp(dir=scratch)),
         "store write, ×10 images": partial(write_entry, entry, stored, {"inputs": {}}),
         "store read, ×10 images": partial(read_entry, entry, {}),
     }
@@ -108,9 +108,11 @@ if __name__ == "__main__":
             results = {name: in_this_process(each) for name, each in work.items()}
             sizes = [f"--set=b.train_images={count}", f"--set=b.test_images={count // 2}"]
             for state in ("cold", "cached"):
-                results[f"advlib run 21, {state}"] = as_command("run", "21", *sizes, f"--out={folder}", store=scratch)
+                results[f"advlib run 21, {state}"] = as_command(
+                    "run", "21", *sizes, f"--out={folder}/run", store=scratch
+                )
             audited = f"{folder}/factory.py:build", f"{folder}/images", f"--weights={folder}/weights.pt"
-            results["advlib audit"] = as_command("audit", *audited, f"--out={folder}", store=scratch)
+            results["advlib audit"] = as_command("audit", *audited, f"--out={folder}/audit", store=scratch)
             for arguments in ("--help", "cache"):
                 results[f"advlib {arguments} (one size)"] = as_command(arguments, store=scratch)
         for name, (seconds, memory) in results.items():

@@ -13,8 +13,8 @@ import torch
 from torch import nn
 
 from advlib._engine.devices import pick_device
-from advlib.experiments.jobs.common import Fit, Images
-from advlib.experiments.plans import PlanA, PlanB
+from advlib.experiments import SetupA, SetupB
+from advlib.experiments.jobs import Fit, Images
 from advlib.experiments.profile_files import load_profiles
 from advlib.models.loading import Normalised, load_model
 from advlib.store import Store
@@ -52,10 +52,11 @@ def network(name: str) -> nn.Module:
         layers = nn.Sequential(tuned.body, nn.AdaptiveAvgPool2d(1), nn.Flatten(), tuned.head)
         return Normalised(layers, tuned.mean.flatten().tolist(), tuned.std.flatten().tolist()).to(DEVICE).eval()
     hardened = Recipe(epochs=4, adversary={"eps": 4 / 255, "steps": 2, "relative_step": 0.625})  # type: ignore[arg-type]
+    laptop = SetupB(load_profiles("laptop")[0])
     jobs = {
-        "standard": PlanB(load_profiles("laptop")[0]).target,
+        "standard": laptop.networks[laptop.target],
         "adversarial": Fit(Images("cifar10", "train", 20_000), "small_pooled", hardened, seed=0),
-        "resnet18": PlanA(load_profiles("gpu")[0]).model("standard"),
+        "resnet18": SetupA(load_profiles("gpu")[0]).networks()[0],
     }
     return Store().get(jobs[name])
 

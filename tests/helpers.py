@@ -4,6 +4,7 @@ import io
 import json
 from functools import partial
 
+import nbformat
 import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
@@ -79,6 +80,21 @@ def write_parquet(path, pixels, labels, image_column="img", label_column="label"
         table = table.replace_schema_metadata({"huggingface": json.dumps(about)})
     path.parent.mkdir(parents=True, exist_ok=True)
     pq.write_table(table, path)
+
+
+PARAMETERS = 'profile = "demo"\ndataset = None\nseed = None\nsettings = []'
+START = "import advlib\nrun = advlib.start(profile, dataset, seed, settings)"
+
+
+def write_notebook(path, *cells):
+    """Each cell is its code, or a tag and its code."""
+    notebook = nbformat.v4.new_notebook()
+    for cell in cells:
+        *tags, source = [cell] if isinstance(cell, str) else cell
+        notebook.cells.append(nbformat.v4.new_code_cell(source, metadata={"tags": tags}))
+    path.parent.mkdir(parents=True, exist_ok=True)
+    nbformat.write(notebook, path)
+    return path
 
 
 # Changes that shrink any profile to seconds.

@@ -87,10 +87,18 @@ def read_split(name: str, split: str, root: str | Path | None = None) -> Split:
     return Split(images.contiguous(), labels.long(), name_parts[0] or numbers)
 
 
+def check_dataset(name: str) -> None:
+    names = [
+        "digits",
+        *SOURCES,
+    ]  # not DATASETS: a key leaves out the other entries of SOURCES, but would hold that list
+    if name not in names:
+        raise unknown("data set", name, names)
+
+
 def locate(name: str, split: str, root: str | Path | None = None) -> list[Path]:
     """The files of a split, downloaded if there is no local copy. Digits ship with scikit-learn and have none."""
-    if name not in DATASETS:
-        raise unknown("data set", name, DATASETS)
+    check_dataset(name)
     if split not in ("train", "test"):
         raise unknown("split", split, ["train", "test"])
     if name == "digits":

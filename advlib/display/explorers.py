@@ -127,9 +127,9 @@ def composition(samples: pd.DataFrame, adversarial: Callable[[str, float], Tenso
         rows = groups.get((recipe, eps), samples[:0])
         chosen = rows[rows.js_delta.clip(upper=1.5).between(*beta)].sort_values("js_delta")
         left, right = plots.subplots(2, 5, 3)
-        plots.js_histogram(left, rows.js_delta, plots.RECIPES[recipe][1], bug_below=0)
+        plots.js_histogram(left, rows.js_delta, plots.style_of(recipe)[1], bug_below=0)
         left.axvspan(*beta, color=plots.RED, alpha=0.12, linewidth=0)
-        left.set_title(f"{plots.RECIPES[recipe][0]} at ε = {in_255ths(eps)}")
+        left.set_title(f"{plots.style_of(recipe)[0]} at ε = {in_255ths(eps)}")
         images = adversarial(recipe, eps)[chosen.image[:18].tolist()]
         _show(right, images, f"{len(chosen)} of {len(rows)} changed samples are in the range", 6, 3)
 

@@ -3,6 +3,7 @@
 import io
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from itertools import cycle
 
 import matplotlib.pyplot as plt
 import numpy as np
@@ -51,6 +52,7 @@ def to_png(dpi: int) -> bytes:
 
 
 def subplots(columns: int = 1, width: float = 4.6, height: float = 3.3, **options: object) -> np.ndarray:
+    """A new figure's axes, in one row of `columns`, each `width` by `height` inches. `options` go to pyplot."""
     size = (columns * width, height)
     return plt.subplots(1, columns, figsize=size, layout="constrained", squeeze=False, **options)[1][0]  # type: ignore[call-overload]
 
@@ -89,16 +91,22 @@ def js_histogram(
     axis.set(xlim=(0, top), xlabel=JS_DELTA, ylabel="% of changed samples")
 
 
+def style_of(recipe: str) -> tuple[str, object, str]:
+    """A `recipe`'s title, colour, and table in paper A. A user's own recipe has no table."""
+    return RECIPES.get(recipe, (recipe, GREY, ""))
+
+
 def js_histograms(samples: pd.DataFrame, recipe: str) -> None:
-    """One histogram for each budget, for the first attacked seed."""
+    """One histogram for each budget, from the gathered `samples` of one `recipe` and the first attacked seed."""
     budgets = samples[(samples.recipe == recipe) & (samples.seed == 0)].groupby("eps").js_delta
     top = max(1.5, np.ceil(2 * np.nan_to_num(budgets.quantile(0.95).max())) / 2)
     for axis, (eps, values) in zip(subplots(len(budgets), 2.7, 2.7, sharey=True), budgets, strict=True):
-        js_histogram(axis, values, RECIPES[recipe][1], top)
+        js_histogram(axis, values, style_of(recipe)[1], top)
         axis.set_title(f"ε = {in_255ths(eps)}, n = {values.count()}")
 
 
 def budget_axis(axis: Axes, budgets: Sequence[float]) -> None:
+    """Make the x `axis` logarithmic, with a tick in 255ths at each of the `budgets`."""
     ticks = sorted(set(budgets))
     axis.set(xscale="log", xlabel="budget ε, in 255ths")
     axis.set_xticks(ticks, [f"{eps * 255:.3g}" for eps in ticks])
@@ -109,8 +117,11 @@ def bug_shares(by_seed: pd.DataFrame, dataset: str) -> None:
     """The share of bugs against the budget: a dot for each attacked seed, beside the paper's curves."""
     ours, theirs = subplots(2, sharey=True)
     budgets: list[float] = []
+    spare_colours = cycle(sns.color_palette("colorblind")[5:])
     for recipe, rows in by_seed.groupby("recipe", sort=False):
-        label, colour, table = RECIPES[recipe]
+        label, colour, table = style_of(recipe)
+        if recipe not in RECIPES:
+            colour = next(spare_colours)
         sns.lineplot(rows, x="eps", y="below_0.1", errorbar=None, color=colour, label=label, ax=ours)
         sns.scatterplot(rows, x="eps", y="below_0.1", color=colour, alpha=0.7, ax=ours)
         if published := published_table(table, dataset):
@@ -118,11 +129,17 @@ def bug_shares(by_seed: pd.DataFrame, dataset: str) -> None:
             theirs.set_title(f"Published, {DATASET_TITLES[published.dataset]}")
             budgets += list(published.table.eps)
     budget_axis(ours, by_seed.eps)
-    budget_axis(theirs, budgets)
-    ours.set(title=f"Measured, {DATASET_TITLES[dataset]}", ylabel=f"% with {JS_DELTA} < 0.1", ylim=(-2, None))
+    if budgets:
+        budget_axis(theirs, budgets)
+    else:
+        theirs.remove()
+    ours.set(
+        title=f"Measured, {DATASET_TITLES.get(dataset, dataset)}", ylabel=f"% with {JS_DELTA} < 0.1", ylim=(-2, None)
+    )
 
 
 def loss_surface(axis: Axes3D, surface: Tensor, top: float) -> None:
+    """Draw a `surface` from `sharpness.loss_surface` on a 3D `axis` that reaches up to `top`."""
     alphas = np.linspace(-1, 1, len(surface))
     grid = np.meshgrid(alphas, alphas, indexing="ij")
     axis.plot_surface(*grid, surface.numpy(), cmap="viridis", vmin=0, vmax=top, linewidth=0, antialiased=False)

@@ -9,22 +9,28 @@ import pandas as pd
 from numpy.typing import ArrayLike
 from scipy import stats
 
+from advlib.errors import InputError
+
 RESAMPLES = 1000
 
 
 class Estimate(NamedTuple):
+    """A `value`, the `low` and `high` ends of its 95% interval, and the `n` images behind it."""
+
     value: float
     low: float
     high: float
     n: int
 
     def columns(self, name: str) -> dict[str, float]:
+        """The value and its interval as three cells of a table, which `run.table` shows as one under `name`."""
         return {name: self.value, f"{name}_low": self.low, f"{name}_high": self.high}
 
 
 def percent(hits: ArrayLike) -> Estimate:
     """The share of true values. A share of nothing is missing."""
-    if not (n := np.size(hits)):
+    n = np.size(hits)
+    if not n:
         return Estimate(np.nan, np.nan, np.nan, 0)
     count = int(np.count_nonzero(hits))
     low, high = stats.binomtest(count, n).proportion_ci(method="wilson")
@@ -56,3 +62,31 @@ def by_seed(frame: pd.DataFrame, values: pd.Series) -> np.ndarray:
     """`values` as an array of (groups, seeds, images). Each seed's groups keep the order that they have in `frame`."""
     seeds = frame.seed if "seed" in frame else np.zeros(len(frame))
     return np.stack([part.to_numpy().reshape(-1, frame.image.nunique()) for _, part in values.groupby(seeds)], 1)
+
+
+def mean_percent(values: np.ndarray) -> float:
+    """The mean of `values` from 0 to 1, in percent."""
+    return 100 * values.mean()
+
+
+def percent_below(limit: float) -> Callable[[np.ndarray], float]:
+    """A statistic: the percentage below `limit` of those values that are not missing."""
+    return lambda values: 100 * (values < limit).sum() / np.isfinite(values).sum()
+
+
+def difference(
+    statistic: Callable[[np.ndarray], float], column: str, first: pd.DataFrame, second: pd.DataFrame
+) -> Estimate:
+    """The `statistic` of a `column` in the rows `first`, minus the same in the rows `second`.
+
+    Both are gathered rows of the same images and seeds, which are resampled together. n counts the rarer side's images.
+    """
+    if first.empty or second.empty:
+        raise InputError(f"One side of a difference in {column} has no rows; check the labels that select them.")
+    arrays = [by_seed(rows, rows[column]) for rows in (first, second)]
+    if arrays[0].shape[1:] != arrays[1].shape[1:]:
+        raise InputError(
+            f"The two sides of a difference in {column} are not paired; give both the same images and seeds."
+        )
+    estimate = bootstrap(lambda a, b: statistic(a) - statistic(b), *arrays)
+    return estimate._replace(n=min(rows.image[rows[column].notna()].nunique() for rows in (first, second)))

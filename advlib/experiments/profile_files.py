@@ -5,47 +5,25 @@ from functools import reduce
 from pathlib import Path
 from typing import Any
 
-import yaml
-
 from advlib.data import DATASETS
 from advlib.errors import InputError, unknown
 from advlib.experiments import project
+from advlib.experiments.profile_yaml import MAX_BYTES, MAX_DEPTH, parse_yaml
 from advlib.experiments.profiles import Profile
-from advlib.settings import as_list
+from advlib.settings import as_list, surviving
+
+PAPERS = ["a", "b", "both", "either"]
 
 Layer = dict[str, Any]
 
 
-class _Loader(yaml.SafeLoader):
-    def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> Any:
-        """PyYAML would let the second of two equal keys replace the first, with all that is under it."""
-        names = [key.value for key, _ in node.value]
-        for index, (key, value) in enumerate(node.value):
-            if value.value == "":  # a forgotten value would be null, which means all images
-                raise yaml.MarkedYAMLError(problem=f"{key.value} has no value", problem_mark=key.start_mark)
-            if key.value in names[:index]:
-                raise yaml.MarkedYAMLError(problem=f"{key.value} is given twice", problem_mark=key.start_mark)
-        return super().construct_mapping(node, deep)
-
-
-# Whole numbers are left for pydantic to read, so that 010 is ten and not octal.
-_Loader.add_constructor("tag:yaml.org,2002:int", lambda _, node: node.value)
-
-
-def _parse_yaml(text: str | bytes, origin: object) -> Any:
-    try:
-        return yaml.load(text, _Loader)
-    except yaml.YAMLError as error:
-        where = f"line {mark.line + 1}" if (mark := getattr(error, "problem_mark", None)) else "its text"
-        cause = getattr(error, "problem", "it is not UTF-8")
-        raise InputError(f"{origin} is not valid YAML ({cause}); correct {where}, indenting with spaces.") from None
-
-
 def find_profile(name: str, folder: Path = Path()) -> Path:
-    named = project.files(project.PROFILE_FILES)
+    """By its name, or by its path from `folder`."""
+    named = project.files(project.PROFILE_FILES, near=folder)
     if name in named:
         return named[name].resolve()
-    if (path := folder / Path(name).expanduser()).is_file():
+    path = folder / Path(name).expanduser()
+    if path.is_file():
         return path.resolve()
     if path.suffix or path.parent != folder:
         raise InputError(f"There is no profile file {path}; check the path, or choose from {', '.join(named)}.")
@@ -54,42 +32,77 @@ def find_profile(name: str, folder: Path = Path()) -> Path:
 
 def _read_files(path: Path, children: tuple[Path, ...] = ()) -> list[Layer]:
     """The file and those that it extends, the furthest first."""
-    if path in children:
-        raise InputError(f"{path} extends itself; remove one of the 'extends' lines.")
-    layer = _parse_yaml(path.read_bytes(), path)
+    if path in children or len(children) > MAX_DEPTH:
+        raise InputError(f"{path} extends itself, or over {MAX_DEPTH} others; remove one of the 'extends' lines.")
+    with path.open("rb") as file:
+        layer = parse_yaml(file.read(MAX_BYTES + 1), path)
     if not isinstance(layer, dict):
         raise InputError(f"{path} holds no 'name: value' lines; begin it with 'extends: demo'.")
-    if (parent := layer.pop("extends", None)) is None:
-        return [layer]
-    return [*_read_files(find_profile(str(parent), path.parent), (*children, path)), layer]
+    parent = layer.pop("extends", None)
+    earlier = [] if parent is None else _read_files(find_profile(str(parent), path.parent), (*children, path))
+    return [*earlier, _nested(layer)]
 
 
 def _parse_change(change: str) -> Layer:
-    key, equals, value = change.partition("=")
+    key, equals, value = str(change).partition("=")
     if not equals or not value.strip():
         raise InputError(f"The setting {change!r} has no value; write it as KEY=VALUE, such as seed=1.")
-    return {key.strip(): _parse_yaml(value, f"The setting {change!r}")}
+    return _nested({key.strip(): parse_yaml(value, f"The setting {change!r:.60}")})
 
 
-def _merge(base: Layer, layer: Mapping[Any, Any]) -> Layer:
-    """Mappings merge and all else replaces. `a.steps: 5` is short for `a: {steps: 5}`."""
-    merged = dict(base)
+def _nested(layer: Mapping[Any, Any], above: tuple[str, ...] = (), into: Layer | None = None) -> Layer:
+    """`a.steps: 5` is short for `a: {steps: 5}`. One layer may give a setting only once, however it is written."""
+    nested = {} if into is None else into
     for key, value in layer.items():
         name, dot, rest = str(key).partition(".")
         if dot:
             value = {rest: value}
-        if isinstance(value, dict):
-            value = _merge(merged[name] if isinstance(merged.get(name), dict) else {}, value)
-        merged[name] = value
+        path = (*above, name)
+        if len(path) > MAX_DEPTH:
+            raise InputError(f"The setting {'.'.join(path)} is nested more than {MAX_DEPTH} deep; check its name.")
+        if isinstance(value, Mapping) and isinstance(nested.get(name, {}), dict):
+            nested[name] = _nested(value, path, nested.get(name))
+        elif name in nested:
+            raise InputError(f"The setting {'.'.join(path)} is given twice, in two spellings; keep one.")
+        else:
+            nested[name] = value
+    return nested
+
+
+def _merge(base: Layer, layer: Layer) -> Layer:
+    """Mappings merge and all else replaces. A change to `training` also replaces what `training_of` said before."""
+    merged = surviving(base, layer)
+    for name, value in layer.items():
+        is_mapping = isinstance(value, dict) and isinstance(base.get(name), dict)
+        merged[name] = _merge(base[name], value) if is_mapping else value
+    changes, exceptions = layer.get("training"), base.get("training_of")
+    if isinstance(changes, dict) and isinstance(exceptions, dict):
+        kept = {name: _not_changed(own, changes) for name, own in exceptions.items()}
+        given = layer.get("training_of", {})
+        merged["training_of"] = _merge(kept, given) if isinstance(given, dict) else given
     return merged
 
 
-def load_profiles(name: str, changes: Iterable[str] = (), paper: str = "a") -> list[Profile]:
-    """One validated profile for each data set that `paper` runs on.
+def _not_changed(settings: Any, changes: Layer) -> Any:
+    if not isinstance(settings, dict):
+        return settings
+    kept = surviving(settings, changes)
+    for name, value in changes.items():
+        if isinstance(value, dict) and name in settings:
+            kept[name] = _not_changed(settings[name], value)
+    return kept
 
+
+def load_profiles(source: str | Path | Layer, changes: Iterable[str] = (), paper: str = "a") -> list[Profile]:
+    """One validated profile for each data set that `paper` runs on: "a", "b", "both" or "either".
+
+    `source` is a profile's name, its path, or its settings, and `changes` are KEY=VALUE lines.
     `dataset` is a name, a list, or a list for each paper. A file's `when` section holds what changes for one data set.
     """
-    layers = [_merge({}, layer) for layer in (*_read_files(find_profile(name)), *map(_parse_change, changes))]
+    if paper not in PAPERS:
+        raise unknown("paper", paper, PAPERS)
+    layers = [_nested(source)] if isinstance(source, dict) else _read_files(find_profile(str(source)))
+    layers += map(_parse_change, changes)
     sections = [_named_mappings(layer.pop("when", {})) for layer in layers]
     common = reduce(_merge, layers)
     typed = common.get("dataset")
@@ -99,9 +112,10 @@ def load_profiles(name: str, changes: Iterable[str] = (), paper: str = "a") -> l
     chosen = {"a": a, "b": b, "both": [each for each in a if each in b] or a[:1], "either": [*a, *b]}[paper]
 
     def on(dataset: str) -> Profile:
-        pairs = zip(layers, sections, strict=True)
-        merged = reduce(_merge, (each for layer, when in pairs for each in (layer, when.get(dataset, {}))))
-        return Profile.parse(merged | {"dataset": dataset, "papers": ["a"] * (dataset in a) + ["b"] * (dataset in b)})
+        merged: Layer = {}
+        for layer, when in zip(layers, sections, strict=True):
+            merged = _merge(_merge(merged, layer), when.get(dataset, {}))
+        return Profile.parse(merged | {"dataset": dataset})
 
     for dataset in {name for when in sections for name in when}:
         on(dataset)  # a mistake is named even in a section that this run does not use

@@ -1,5 +1,6 @@
 """What a profile can set. The defaults are the papers' own values for CIFAR-10."""
 
+from collections.abc import Collection
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import AfterValidator, BeforeValidator, Field, model_validator
@@ -8,11 +9,11 @@ from advlib.data import DATASETS
 from advlib.detectors import PAPER_RECIPE
 from advlib.errors import InputError, unknown
 from advlib.models import ARCHITECTURES
-from advlib.settings import LIST, Budget, Count, Natural, NonNegative, Positive, Proportion, Settings
+from advlib.settings import LIST, Budget, Count, Natural, NonNegative, Positive, Proportion, Settings, surviving
 from advlib.training import Adversary, Recipe
 
 
-def _one_of(kind: str, valid: list[str]) -> AfterValidator:
+def _one_of(kind: str, valid: Collection[str]) -> AfterValidator:
     def check(name: str) -> str:
         if name not in valid:
             raise unknown(kind, name, valid)
@@ -22,14 +23,16 @@ def _one_of(kind: str, valid: list[str]) -> AfterValidator:
 
 
 def _over(default: Recipe) -> BeforeValidator:
-    return BeforeValidator(lambda given: default.model_dump() | given if isinstance(given, dict) else given)
+    return BeforeValidator(
+        lambda given: surviving(default.model_dump(), given) | given if isinstance(given, dict) else given
+    )
 
 
 ASCENDING = AfterValidator(lambda values: tuple(sorted(set(values))))
 Dataset = Annotated[
     str, BeforeValidator(lambda name: str(name).lower().replace("-", "")), _one_of("data set", DATASETS)
 ]
-Architecture = Annotated[str, _one_of("architecture", list(ARCHITECTURES))]
+Architecture = Annotated[str, _one_of("architecture", ARCHITECTURES)]
 Budgets = Annotated[tuple[Budget, ...], Field(min_length=1, max_length=20), LIST, ASCENDING]
 Limit = Annotated[Count, Field(ge=10)] | None  # a number of images; null is all of them
 
@@ -145,6 +148,7 @@ class PaperB(Settings):
     active: Active
 
     def recipe(self, architecture: str) -> Recipe:
+        """`training`, with the changes for this `architecture`."""
         return self.training.changed(**self.training_of.get(architecture, {}))
 
     @model_validator(mode="after")
@@ -163,12 +167,14 @@ class PaperB(Settings):
 
 
 class Profile(Settings):
-    """The settings of one notebook's run, on one data set."""
+    """The settings of one notebook's run on one `dataset`: its `seed`, `device` and figures' `dpi`.
+
+    Each paper's own are in `a` and `b`. docs/profiles.md says what they mean.
+    """
 
     dataset: Dataset
     seed: Annotated[Natural, Field(lt=2**24)] = 0
     device: str = "auto"
     dpi: Annotated[Count, Field(ge=40, le=600)] = 150
-    papers: tuple[Literal["a", "b"], ...] = ("a", "b")  # those that run on this data set; follows from `dataset`
     a: PaperA
     b: PaperB

@@ -10,10 +10,16 @@ HOME = _PACKAGE / "bundled" if (_PACKAGE / "bundled").is_dir() else _PACKAGE.par
 NOTEBOOK_FILES, PROFILE_FILES = "notebooks/*.ipynb", "papermill_runs/*.yaml"
 
 
-def files(pattern: str) -> dict[str, Path]:
-    """By name. JupyterLab runs a notebook inside notebooks/, so from there the folder above counts."""
-    here = Path.cwd().parent if Path.cwd().name == "notebooks" else Path.cwd()
-    return {path.stem: path for root in (HOME, here) for path in sorted(root.glob(pattern))}
+def root_of(folder: Path) -> Path:
+    """JupyterLab runs a notebook inside notebooks/, so from there the folder above counts."""
+    folder = folder.absolute()
+    return folder.parent if folder.name == "notebooks" else folder
+
+
+def files(pattern: str, near: Path = Path()) -> dict[str, Path]:
+    """By name: advlib's own, unless the current folder or the folder `near` has one of that name."""
+    roots = dict.fromkeys([HOME, root_of(Path.cwd()), root_of(near)])
+    return {path.stem: path for root in roots for path in sorted(root.glob(pattern)) if not path.name.startswith(".")}
 
 
 def numbered(path: Path) -> Iterator[Path]:

@@ -32,7 +32,8 @@ def paper_name(kind: str, name: str, dataset: str) -> str:
 
 def published_table(name: str, dataset: str) -> Published | None:
     """The table for the data set if the paper has one, and otherwise CIFAR-10's."""
-    if not (entry := _tables().get(paper_name("table", name, dataset))):
+    entry = _tables().get(paper_name("table", name, dataset), {})
+    if "columns" not in entry:
         return None
     dataset = dataset if dataset in entry else "cifar10"
     table = pd.DataFrame(entry[dataset], columns=entry["columns"])
@@ -40,5 +41,5 @@ def published_table(name: str, dataset: str) -> Published | None:
 
 
 def published_claim(claim: str) -> str:
-    """What the paper reports for the claim, on CIFAR-10."""
-    return _tables()["claims"][claim]
+    """What the paper reports for the claim, on CIFAR-10. A user's own claim has nothing."""
+    return _tables()["claims"].get(claim, "")

@@ -3,6 +3,7 @@
 import argparse
 import sys
 from collections.abc import Callable, Sequence
+from functools import partial
 from pathlib import Path
 
 from advlib.errors import InputError
@@ -11,20 +12,23 @@ MAX_WORKERS = 256
 
 
 def _run(arguments: argparse.Namespace) -> None:
-    from advlib.running.runner import Plan
+    from advlib.running.batch import Batch, working_in_other_folders
 
     if arguments.workers is not None and not 1 <= arguments.workers <= MAX_WORKERS:
         raise InputError(f"--workers is {arguments.workers}; give a number from 1 to {MAX_WORKERS}.")
     if arguments.scheduler and (arguments.workers or arguments.slurm):
         raise InputError("--scheduler brings its own workers; leave out --workers and --slurm.")
-    plan, cluster = Plan.of(arguments.notebooks, arguments.profile, arguments.set), None
-    if arguments.dry_run:
-        return plan.dry_run()
-    if arguments.workers or arguments.scheduler or arguments.slurm:
+    cluster = None
+    if (arguments.workers or arguments.scheduler or arguments.slurm) and not arguments.dry_run:
         from advlib.store.cluster import connect
 
-        cluster = connect(arguments.workers, arguments.scheduler, arguments.slurm)
-    plan.run((arguments.out or Path("papermill_runs", Path(arguments.profile).stem)).expanduser(), cluster)
+        cluster = partial(connect, arguments.workers, arguments.scheduler, arguments.slurm)
+    with working_in_other_folders():
+        batch = Batch(arguments.notebooks, arguments.profile, arguments.set)
+        if arguments.dry_run:
+            batch.dry_run()
+        else:
+            batch.run(arguments.out and arguments.out.expanduser(), cluster)
 
 
 def _audit(arguments: argparse.Namespace) -> None:
@@ -61,9 +65,9 @@ def _parser() -> argparse.ArgumentParser:
 
     add = command("run", _run, "run notebooks, and collect their tables, figures and verdicts")
     add("notebooks", nargs="*", metavar="NOTEBOOK", help="a number, a name or a path (default: all)")
-    add("--profile", default="demo", metavar="NAME|FILE", help="demo (default), laptop, gpu, paper, or a YAML file")
+    add("--profile", metavar="NAME|FILE", help="demo, laptop, gpu, paper, or a YAML file (default: the notebook's)")
     add("--set", action="append", default=[], metavar="KEY=VALUE", help="change a setting, such as seed=1")
-    add("--out", type=Path, metavar="DIR", help="default: papermill_runs/<profile>")
+    add("--out", type=Path, metavar="DIR", help="default: papermill_runs/<profile>, or <profile>-2 for other settings")
     add("--dry-run", action="store_true", help="list the jobs with their time and disk, and stop")
     add("--workers", type=int, metavar="N", help="compute on N processes, each with a GPU where there are GPUs")
     add("--slurm", action="store_true", help="start the workers as SLURM jobs")

@@ -1,12 +1,14 @@
-"""A notebook's handle on its run: the profile, the results that it needs, and what it reports.
+"""A notebook's handle on its run: the profile, the results of its jobs, and what it reports.
 
 Tables, figures and verdicts travel in the metadata of the notebook's own outputs, where `advlib run` collects them.
 """
 
-import ast
 import base64
-from collections.abc import Sequence
+import json
+import re
+from collections.abc import Mapping, Sequence
 from html import escape
+from pathlib import Path
 from typing import Any
 
 import matplotlib.pyplot as plt
@@ -16,43 +18,44 @@ from IPython.display import display
 
 from advlib.display.formatting import DATASET_TITLES, readable, render
 from advlib.display.plots import to_png, use_style
-from advlib.errors import InputError, unknown
-from advlib.experiments.claims import Claim
-from advlib.experiments.needs import NOTEBOOKS, paper_of
-from advlib.experiments.profile_files import load_profiles
+from advlib.errors import InputError
+from advlib.experiments import Claim, Grid
 from advlib.experiments.profiles import Profile
 from advlib.experiments.published import paper_name, published_claim, published_table
-from advlib.store import Store
+from advlib.running.folder import verdicts_for
+from advlib.running.parameters import Changes, Origin, Parameters, reject_misspelt
+from advlib.store import Job, Store, in_order, resolve
 
-PARAMETERS = ["profile", "dataset", "seed", "settings"]
+
+class ComputesTooEarly(BaseException):
+    """Stops a notebook that starts computing while `advlib run` is only listing its jobs."""
 
 
 def start(
-    notebook: str,
-    profile: str = "demo",
+    profile: str | Path | dict[str, Any] = "demo",
     dataset: str | None = None,
     seed: int | None = None,
-    settings: str | Sequence[str] = (),
+    settings: Changes = None,
+    paper: str = "a",
 ) -> "Run":
-    """Validate a notebook's parameters. `settings` are KEY=VALUE changes to the profile."""
-    _reject_unknown_parameters()
-    if notebook not in NOTEBOOKS:
-        raise unknown("notebook", notebook, NOTEBOOKS)
-    changes = [settings] if isinstance(settings, str) else list(settings)
-    changes += [] if seed is None else [f"seed={seed}"]
-    listed = load_profiles(str(profile), changes, paper_of(notebook))
-    matching = [each for each in listed if dataset in (None, each.dataset)]
-    chosen = (matching or load_profiles(str(profile), [*changes, f"dataset={dataset}"]))[0]
+    """Settle a notebook's settings, say what they are, and return its `Run`.
+
+    Args:
+        profile: The name of a profile, the path of a YAML file, or all the settings as a dict.
+        dataset: By default, the first that the profile has for `paper`.
+        seed: By default, the profile's.
+        settings: Changes to the profile, as a list of KEY=VALUE or as a dict.
+        paper: Whose data sets the notebook runs on: "a", "b", those of "both", or those of "either".
+    """
+    shell = get_ipython()
+    if shell:
+        reject_misspelt(shell.user_ns["In"])
+    origin, profiles = Parameters(profile, dataset, seed, settings, paper).resolved()
     use_style()
-    return Run(notebook, chosen, Store(device=chosen.device))
-
-
-def _reject_unknown_parameters() -> None:
-    """papermill only warns of a misspelt parameter, and then runs the defaults."""
-    for cell in shell.user_ns["In"] if (shell := get_ipython()) else ():
-        for node in ast.walk(ast.parse(cell)) if cell.startswith("# Parameters\n") else ():
-            if isinstance(node, ast.Name) and isinstance(node.ctx, ast.Store) and node.id not in PARAMETERS:
-                raise unknown("parameter", node.id, PARAMETERS)
+    run = Run(profiles[0], origin)
+    if shell:
+        run._report({"text/plain": repr(run)})
+    return run
 
 
 def _html(table: pd.DataFrame) -> str:
@@ -61,43 +64,62 @@ def _html(table: pd.DataFrame) -> str:
 
 
 class Run:
-    def __init__(self, notebook: str, profile: Profile, store: Store) -> None:
-        self.profile, self.store = profile, store
-        self.needs = NOTEBOOKS[notebook](profile)
-        self.dataset_title = DATASET_TITLES[profile.dataset]
+    """What `advlib.start` returns. `profile` has the settings, `origin` their source, and `store` the results."""
+
+    def __init__(self, profile: Profile, origin: Origin) -> None:
+        self.profile, self.origin = profile, origin
+        self.store = Store(device=profile.device)
+        self._dataset_title = DATASET_TITLES.get(profile.dataset, profile.dataset)
 
     def __repr__(self) -> str:
-        caveat = " Digits illustrate the methods; they do not test the papers." * (self.profile.dataset == "digits")
-        return f"Running on {self.dataset_title} with seed {self.profile.seed}.{caveat}"
+        text = f"Running on {self._dataset_title} with seed {self.profile.seed}."
+        if self.profile.dataset == "digits":
+            text += " Digits illustrate the methods; they do not test the papers."
+        return text
 
-    def of(self, notebook: str) -> "Run":
-        """Another notebook's results under the same profile."""
-        return Run(notebook, self.profile, self.store)
+    def get(self, job: Job | Sequence[Job] | Mapping[Any, Job]) -> Any:
+        """The result of any `job`, from the store or computed now. A list or a dict of jobs gives one of results."""
+        if isinstance(job, Mapping):
+            return dict(zip(job, self._results(list(job.values())), strict=True))
+        if isinstance(job, list | tuple):
+            return self._results(job)
+        if isinstance(job, Grid):
+            raise InputError("That is a grid; use run.gather(grid) for all of it, or run.get(grid.at(...)) for a job.")
+        return self._results([job])[0]
 
-    def get(self, *key: Any) -> Any:
-        """One of the notebook's declared results, from the store or computed now."""
-        if key not in self.needs:
-            raise unknown("result", key, [str(each) for each in self.needs])
-        return self.store.get(self.needs[key])
+    def gather(self, grid: Grid) -> pd.DataFrame:
+        """The tables of all the jobs in a `grid`, stacked, with a column for each label and one for the image."""
+        if not isinstance(grid, Grid):
+            raise InputError(f"run.gather takes a Grid, not a {type(grid).__name__}; for one job, use run.get.")
+        return grid.stacked(self._results(list(grid.jobs.values())))
 
-    def gather(self, name: str, *levels: str) -> pd.DataFrame:
-        """All per-image tables declared under `name`, stacked, with a column for each further part of their keys."""
-        tables = {key[1:]: self.get(*key) for key in self.needs if key[0] == name}
-        if not tables:
-            raise InputError(f"This notebook declares no result named {name!r}; see run.needs.")
-        return pd.concat(tables, names=levels).reset_index()
+    def _results(self, jobs: Sequence[Any]) -> list[Any]:
+        if getattr(get_ipython(), "only_lists_jobs", False) and self.store.missing(in_order(resolve(jobs))):
+            raise ComputesTooEarly
+        return self.store.get_all(jobs)
 
     def _report(self, data: dict[str, str], metadata: dict[str, Any] | None = None, **record: Any) -> None:
-        display(data, raw=True, metadata={**(metadata or {}), "advlib": {"dataset": self.profile.dataset, **record}})
+        used = {"name": self.origin.name, "changes": self.origin.changes, "settings": self.profile.model_dump_json()}
+        display(data, raw=True, metadata={**(metadata or {}), "advlib": {"used": json.dumps(used), **record}})
 
     def _titled(self, kind: str, name: str, caption: str) -> tuple[str, str]:
+        if not re.fullmatch(r"\w[\w .-]{0,79}", name):
+            raise InputError(f"The {kind} {name!r} cannot be a file's name; use up to 80 letters, digits, _ and -.")
         name = paper_name(kind, name, self.profile.dataset)
         return name, f"{kind.capitalize()} {name}. {caption}" if name[1:].isdigit() else caption
 
     def table(self, name: str, table: pd.DataFrame, caption: str) -> None:
-        """Show a measured table with the paper's table of that name beside it."""
-        blocks = {f"Measured on {self.dataset_title}": readable(table)}
-        if published := published_table(name, self.profile.dataset):
+        """Show a measured `table` under its `caption`, beside the paper's table of that `name` if there is one.
+
+        `advlib run` saves it as tables/<name>.csv. An index is kept, as columns, if it has a name or holds text.
+        """
+        table = pd.DataFrame(table)
+        if any(table.index.names) or table.index.dtype.kind == "O":
+            table = table.reset_index()
+        table = table.set_axis([" ".join(map(str, c)) if isinstance(c, tuple) else str(c) for c in table], axis=1)
+        blocks = {f"Measured on {self._dataset_title}": readable(table)}
+        published = published_table(name, self.profile.dataset)
+        if published:
             heading = f"Published, on {DATASET_TITLES[published.dataset]} with the paper's networks. {published.note}"
             blocks[heading.rstrip(". ")] = readable(published.table)
         name, title = self._titled("table", name, caption)
@@ -105,20 +127,37 @@ class Run:
         html = f'<b>{escape(title)}</b><div style="display:flex;flex-wrap:wrap;gap:0 2em;overflow-x:auto">{parts}</div>'
         text = "\n".join([title, *(f"{heading}:\n{block.to_string(index=False)}" for heading, block in blocks.items())])
         csv = table.to_csv(index=False, float_format="%.6g", lineterminator="\n")
-        self._report({"text/html": html, "text/plain": text}, table=name, title=title, csv=csv)
+        words = [column for column in table if table[column].dtype.kind == "O"]
+        self._report({"text/html": html, "text/plain": text}, table=name, title=title, csv=csv, text_columns=words)
 
     def figure(self, name: str, caption: str, data: str | None = None) -> None:
-        """Show the current figure, at the profile's resolution. `data` names its data, if not the profile's."""
+        """Show the current figure over its `caption`. `data` names its data set, if that is not the profile's.
+
+        `advlib run` saves it as figures/<name>.png, at the profile's resolution.
+        """
         name, title = self._titled("figure", name, caption)
         width = round(plt.gcf().get_figwidth() * 80)
         picture = {"image/png": base64.b64encode(to_png(self.profile.dpi)).decode(), "text/plain": title}
         self._report(picture, {"image/png": {"width": width}}, figure=name, title=title, width=width)
-        display({"text/html": f"<i>{escape(title)} ({escape(data or self.dataset_title)})</i>"}, raw=True)
+        display({"text/html": f"<i>{escape(title)} ({escape(data or self._dataset_title)})</i>"}, raw=True)
 
     def judge(self, *claims: Claim) -> None:
-        """Show each claim's published figure, the intervals measured here, and its verdict."""
+        """Show the `claims` with their published figures, intervals and verdicts. `advlib run` saves them too."""
         rows = [
             {**claim.row(), "dataset": self.profile.dataset, "published": published_claim(claim.id)} for claim in claims
         ]
         text = "\n".join(f"{claim.id} {claim.verdict}: {claim.statement}" for claim in claims)
         self._report({"text/html": render("claims.html", claims=rows), "text/plain": text}, claims=rows)
+
+    def scoreboard(self, folder: str | Path | None = None) -> pd.DataFrame:
+        """Show and return the verdicts that `advlib run` has collected in a `folder` under this run's settings.
+
+        By default, that is the folder in papermill_runs/ which has these settings.
+        """
+        verdicts = verdicts_for(self.profile, folder)
+        if verdicts.empty:
+            print("There are no verdicts for these settings yet. `advlib run` collects them from the other notebooks.")
+        else:
+            html = render("claims.html", claims=verdicts.to_dict("records"))
+            display({"text/html": html, "text/plain": f"{len(verdicts)} verdicts"}, raw=True)
+        return verdicts

@@ -1,43 +1,41 @@
-"""What a run leaves behind: tables, figures, claims.csv and index.html, collected from its executed notebooks."""
+"""What an executed notebook reported, and the tables, verdicts and index that several of them add up to."""
 
-import base64
 import io
+import json
 import os
 import platform
 import re
 import subprocess
 from collections.abc import Sequence
-from datetime import UTC, datetime
 from importlib.metadata import version
-from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, TypedDict
 
-import nbformat
 import pandas as pd
 import torch
-import yaml
-from nbconvert import HTMLExporter
+from nbformat import NotebookNode
 
-from advlib.data import DATASETS
-from advlib.display.formatting import render
-from advlib.experiments.needs import NOTEBOOKS
-from advlib.experiments.profiles import Profile
+from advlib.display.formatting import render, spreadsheet_safe
 from advlib.experiments.project import HOME
 
 HEADLINES = ("A2", "A10", "B2", "B3")
-CLAIM_COLUMNS = ["id", "dataset", "verdict", "claim", "published", "rule", "measured", "verdicts"]
+CLAIM_COLUMNS = ["id", "dataset", "verdict", "claim", "published", "rule", "measured", "verdicts", "notebook"]
 
 
-class Executed(NamedTuple):
-    path: Path  # within the output folder
+class Record(TypedDict):
+    """One executed notebook, as its folder remembers it. Paths are within that folder."""
+
+    name: str
+    path: str
+    page: str
     title: str
     dataset: str
     about: dict[str, str]
-    settings: str
-    outputs: list[dict[str, Any]]
+    settings: str  # as YAML
+    digest: str  # of its cells and their outputs
+    outputs: list[dict[str, Any]]  # its tables, figures and claims; the first two have a "file"
 
 
-def provenance(profile: str, changes: Sequence[str], device: torch.device) -> dict[str, str]:
+def provenance(device: torch.device) -> dict[str, str]:
     commit = "none: installed package"
     if (HOME / ".git").exists():
         command = ["git", "-C", str(HOME), "describe", "--always", "--dirty"]
@@ -45,80 +43,82 @@ def provenance(profile: str, changes: Sequence[str], device: torch.device) -> di
     hardware = torch.cuda.get_device_name(device) if device.type == "cuda" else device.type
     versions = [f"{name} {version(name)}" for name in ("advlib", "torch", "torchvision", "numpy")]
     return {
-        "profile": " ".join([Path(profile).stem, *changes]),
-        "finished": datetime.now(UTC).strftime("%Y-%m-%d %H:%M UTC"),
         "commit": commit,
         "versions": ", ".join([*versions, f"Python {platform.python_version()}"]),
         "hardware": f"{hardware}; {os.cpu_count()} cores, {platform.machine()}, {platform.system()}",
     }
 
 
-def finish_notebook(path: Path, profile: Profile, about: dict[str, str]) -> None:
-    """Stamp an executed notebook with its origin, and render it beside itself."""
-    notebook = nbformat.read(path, 4)
-    settings = yaml.safe_dump(profile.model_dump(mode="json"), sort_keys=False, default_flow_style=None)
-    notebook.metadata.advlib = {"dataset": profile.dataset, "about": about, "settings": settings}
-    nbformat.write(notebook, path)
-    page, _ = HTMLExporter().from_notebook_node(notebook, {"metadata": {"name": path.stem}})
-    page = re.sub(r'href="(\d\d_\w+)\.ipynb"', r'href="\1.html"', page)  # a browser would download the notebook
-    page = page.replace("</head>", "<style>.jp-InputArea-editor pre { white-space: pre-wrap }</style></head>", 1)
-    path.with_suffix(".html").write_text(page, encoding="utf-8")
+def reported(notebook: NotebookNode) -> list[dict[str, Any]]:
+    """What `run` displayed, in order. Each item has the profile's "name", its "changes" and the "settings" used."""
+    items = []
+    for cell in notebook.cells:
+        for output in cell.get("outputs", ()):
+            if "advlib" in output.get("metadata", ()):
+                record = dict(output.metadata.advlib)
+                used = json.loads(record.pop("used"))
+                items.append({**record, **used, **output.data})
+    return items
 
 
-def _read_executed(out: Path) -> list[Executed]:
-    """The latest finished run of each notebook on each data set, whether from this command or an earlier one."""
-    candidates = [Path(folder, f"{name}.ipynb") for folder in ("", *DATASETS) for name in NOTEBOOKS]
-    latest = {}
-    for path in sorted((p for p in candidates if (out / p).exists()), key=lambda p: (out / p).stat().st_mtime):
-        try:
-            notebook = nbformat.read(out / path, 4)
-        except ValueError:  # cut short when its run was killed
-            continue
-        if stamp := notebook.metadata.get("advlib"):
-            outputs = [output for cell in notebook.cells for output in cell.get("outputs", ())]
-            reported = [
-                {**each.metadata.advlib, **each.data} for each in outputs if "advlib" in each.get("metadata", ())
-            ]
-            title = notebook.cells[0].source.partition("\n")[0].lstrip("# ")
-            latest[path.stem, stamp.dataset] = Executed(
-                path, title, stamp.dataset, stamp.about, stamp.settings, reported
-            )
-    return [latest[key] for key in sorted(latest)]
+def title_of(notebook: NotebookNode, name: str) -> str:
+    headings = [cell.source for cell in notebook.cells if cell.cell_type == "markdown" and cell.source.startswith("#")]
+    return headings[0].partition("\n")[0].lstrip("# ") if headings else name
 
 
-def write_report(out: Path) -> str:
-    """Returns the headline results as text."""
-    notebooks = _read_executed(out)
+def as_page(notebook: NotebookNode, name: str) -> str:
+    from nbconvert import HTMLExporter  # slow to import, and a notebook's kernel has no need of it
+
+    page, _ = HTMLExporter().from_notebook_node(notebook, {"metadata": {"name": name}})
+    page = re.sub(r'href="([^"/:]+)\.ipynb"', r'href="\1.html"', page)  # a browser would download the notebook
+    return page.replace("</head>", "<style>.jp-InputArea-editor pre { white-space: pre-wrap }</style></head>", 1)
+
+
+def _in_order(records: Sequence[Record]) -> list[Record]:
+    return sorted(records, key=lambda record: (record["name"], record["dataset"]))
+
+
+def verdicts(records: Sequence[Record]) -> pd.DataFrame:
+    rows = []
+    for record in _in_order(records):
+        for output in record["outputs"]:
+            rows += [row | {"notebook": record["name"]} for row in output.get("claims", ())]
+    return pd.DataFrame(sorted(rows, key=lambda row: (row["id"], row["dataset"])), columns=CLAIM_COLUMNS)
+
+
+def shared_files(records: Sequence[Record]) -> dict[str, bytes]:
+    """The files that are made from all of a folder's notebooks, by their paths."""
     tables: dict[str, list[pd.DataFrame]] = {}
-    claims: dict[tuple[str, str], dict[str, str]] = {}
-    headlines = []
-    for notebook in sorted(notebooks, key=lambda each: each.about["finished"]):  # a later verdict replaces an earlier
-        for output in notebook.outputs:
-            if "figure" in output:
-                path = out / notebook.path.parent / "figures" / f"{output['figure']}.png"
-                path.parent.mkdir(exist_ok=True)
-                path.write_bytes(base64.b64decode(output["image/png"]))
-            elif "table" in output:
-                table = pd.read_csv(io.StringIO(output["csv"]))
-                tables.setdefault(output["table"], []).append(table.assign(dataset=output["dataset"]))
-                headlines += [output["text/plain"]] if output["table"] in HEADLINES else []
-            else:
-                claims |= {(row["id"], row["dataset"]): row for row in output["claims"]}
+    for record in _in_order(records):
+        for output in record["outputs"]:
+            if "table" in output:
+                table = pd.read_csv(io.StringIO(output["csv"]), converters=dict.fromkeys(output["text_columns"], str))
+                if "dataset" not in table:
+                    table["dataset"] = output["dataset"]
+                tables.setdefault(output["file"], []).append(table)
+    files = {path: spreadsheet_safe(pd.concat(parts)).to_csv(index=False).encode() for path, parts in tables.items()}
+    claims = verdicts(records)
+    safe_claims = spreadsheet_safe(claims).assign(
+        measured=claims.measured
+    )  # advlib's own numbers, which may be negative
+    files["claims.csv"] = safe_claims.to_csv(index=False).encode("utf-8-sig")  # so that spreadsheets read the Greek
+    files["index.html"] = render("index.html", notebooks=_in_order(records), claims=claims.to_dict("records")).encode()
+    return files
 
-    (out / "tables").mkdir(exist_ok=True)
-    for name, parts in tables.items():
-        pd.concat(parts).to_csv(out / "tables" / f"{name}.csv", index=False)
-    verdicts = pd.DataFrame([claims[key] for key in sorted(claims)], columns=CLAIM_COLUMNS)
-    verdicts.to_csv(out / "claims.csv", index=False, encoding="utf-8-sig")  # so that spreadsheets read the Greek
 
-    index = render("index.html", notebooks=notebooks, claims=verdicts.to_dict("records"))
-    (out / "index.html").write_text(index, encoding="utf-8")
-
-    lines = [f"{row.id}  {row.dataset}  {row.verdict:9}  {row.claim}" for row in verdicts.itertuples()]
+def summary(records: Sequence[Record]) -> list[str]:
+    """The headline tables and the verdicts, as paragraphs of text."""
+    paragraphs = []
+    for record in _in_order(records):
+        for output in record["outputs"]:
+            if output.get("table") in HEADLINES:
+                where = f"{record['name']}, in {output['file']}"
+                paragraphs.append(f"{output['text/plain']}\n({where})")
+    claims = verdicts(records)
+    lines = [f"{row.id}  {row.dataset}  {row.verdict:9}  {row.claim}  ({row.notebook})" for row in claims.itertuples()]
     if lines:
         lines.insert(0, "Claims (numbered apart from the tables; the notebooks explain each term and rule):")
-    if "digits" in set(verdicts.dataset):
-        lines.append("Digits illustrate the methods; they do not test the papers.")
-    return "\n\n".join(
-        filter(None, [*sorted(headlines), "\n".join(lines), f"Report: {(out / 'index.html').resolve()}"])
-    )
+        if "digits" in set(claims.dataset):
+            lines.append("Digits illustrate the methods; they do not test the papers.")
+        paragraphs.append("\n".join(lines))
+    return paragraphs

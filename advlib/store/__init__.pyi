@@ -1,7 +1,9 @@
-from .store import Job as Job
-from .store import Result as Result
-from .store import Store as Store
-from .store import Work as Work
-from .store import in_order as in_order
-from .store import read_entry as read_entry
-from .store import write_entry as write_entry
+from .computing import Store as Store
+from .computing import Work as Work
+from .entries import Result as Result
+from .job import Choice as Choice
+from .job import Cost as Cost
+from .job import Job as Job
+from .keys import Node as Node
+from .keys import in_order as in_order
+from .keys import resolve as resolve

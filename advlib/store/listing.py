@@ -1,33 +1,37 @@
-"""Where the store lies, and `advlib cache`. This module needs no torch, so the command answers at once."""
+"""`advlib cache`. This module needs no torch, so the command answers at once."""
 
-import os
+import json
 import shutil
 import time
 from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple
 
-from filelock import FileLock, Timeout
-from platformdirs import user_cache_path
+from filelock import Timeout
+from safetensors import SafetensorError, safe_open
 
 from advlib.errors import InputError, unknown
+from advlib.store.location import KEY, lock_for, settings_in_words, store_folder
 from advlib.units import in_bytes
 
-FORMAT = 1
 DAY = 86_400
 
 
-def store_folder(root: str | Path | None = None) -> Path:
-    root = root or os.environ.get("ADVLIB_CACHE") or user_cache_path("advlib") / "store"
-    return Path(root).expanduser().absolute() / f"v{FORMAT}"
-
-
-def lock_for(folder: Path, key: str) -> FileLock:
+def in_words(path: Path, with_inputs: bool = True) -> str:
+    """What the job said of itself. An entry without such words is described by its spec and its inputs'."""
+    kind = path.stem.partition("-")[0]
+    file = next(path.glob("*.safetensors"), path) if path.is_dir() else path
     try:
-        (folder / "locks").mkdir(parents=True, exist_ok=True)
-    except OSError as error:
-        raise InputError(f"Cannot use {folder} as the store ({error.strerror}); set ADVLIB_CACHE.") from error
-    return FileLock(folder / "locks" / key)
+        with safe_open(file, "numpy") as entry:
+            record = json.loads(entry.metadata()["advlib"])
+    except (OSError, SafetensorError, ValueError, KeyError, TypeError):  # pruned, half written or damaged
+        return kind
+    if "words" in record:
+        return record["words"]
+    spec = record.get("spec", {})
+    inputs = [value for value in spec.values() if with_inputs and KEY.fullmatch(str(value))]
+    sources = [in_words(path.with_name(f"{key}.safetensors"), with_inputs=False) for key in inputs]
+    return settings_in_words(kind, spec, sources)
 
 
 class Item(NamedTuple):
@@ -42,8 +46,8 @@ class Item(NamedTuple):
         return self.path.stem.partition("-")[0]
 
     def __str__(self) -> str:
-        unfinished = "" if self.path.suffix == ".safetensors" else "  (unfinished)"
-        return f"{self.path.stem:40} {in_bytes(self.size):>8} {self.days:7.1f} days{unfinished}"
+        unfinished = "" if self.path.suffix == ".safetensors" else " (unfinished)"
+        return f"{self.path.stem:36} {in_bytes(self.size):>7} {self.days:5.1f} days  {in_words(self.path)}{unfinished}"
 
 
 def items(folder: Path, names: Sequence[str] = (), older_than: float | None = None) -> list[Item]:
@@ -61,18 +65,22 @@ def items(folder: Path, names: Sequence[str] = (), older_than: float | None = No
 
 
 def show(names: Sequence[str], older_than: float | None) -> None:
-    listed = items(folder := store_folder(), names, older_than)
+    folder = store_folder()
+    listed = items(folder, names, older_than)
     print(*listed, f"{len(listed)} entries, {in_bytes(sum(item.size for item in listed))}, in {folder}", sep="\n")
 
 
 def prune(names: Sequence[str], older_than: float | None, everything: bool) -> None:
     if not names and older_than is None and not everything:
         raise InputError("Say what to prune: keys or kinds such as Attack, --older-than DAYS, or --all.")
-    removed = []
-    for item in items(folder := store_folder(), names, older_than):
+    folder, removed = store_folder(), []
+    for item in items(folder, names, older_than):
         try:
             with lock_for(folder, item.path.stem).acquire(blocking=False):
-                shutil.rmtree(item.path) if item.path.is_dir() else item.path.unlink(missing_ok=True)
+                if item.path.is_dir():
+                    shutil.rmtree(item.path)
+                else:
+                    item.path.unlink(missing_ok=True)
             removed.append(item)
         except Timeout:
             print(f"Kept {item.path.stem}, which a run is computing.")

@@ -1,8 +1,11 @@
 """How a network is trained."""
 
-from typing import Annotated, Literal
+from typing import Annotated, Literal, Self
+
+from pydantic import model_validator
 
 from advlib.attacks.descent import cosine
+from advlib.errors import InputError
 from advlib.settings import LIST, Budget, Count, NonNegative, Positive, Proportion, Settings
 from advlib.training.augmentation import Augmentation
 
@@ -48,7 +51,14 @@ class Recipe(Settings):
     adversary: Adversary | None = None
     mixed_precision: bool = True
 
+    @model_validator(mode="after")
+    def _nothing_ignored(self) -> Self:
+        if self.schedule == "cosine" and (self.milestones or self.decay != type(self).model_fields["decay"].default):
+            raise InputError("milestones and decay have no effect under the cosine schedule; set schedule to steps.")
+        return self
+
     def rate(self, epoch: float) -> float:
+        """The learning rate at a fractional `epoch`."""
         if self.schedule == "steps":
             return self.learning_rate * self.decay ** sum(epoch >= milestone for milestone in self.milestones)
         done = epoch / self.epochs

@@ -186,3 +186,17 @@ def test_the_summary_questions_a_model_at_chance_and_never_rounds_agreement_up(d
     gaps = model(images).detach().diff()[:, 0]
     sibling[1].bias.data[1] -= gaps[gaps > 0].topk(2, largest=False).values.mean()  # changes one answer in 300
     assert "at least 99% of the clean" in str(advlib.audit(model, images, ensemble=[sibling]))
+
+
+def test_a_second_audit_never_replaces_the_first(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    np.savez("images.npz", images=grey_images())
+    for count in (3, 5):
+        assert main(["audit", "torch.nn:Flatten", "images.npz", f"--limit={count}"]) == 0
+    assert main(["audit", "torch.nn:Flatten", "images.npz", "--out=audit"]) == 1
+
+    report = advlib.audit(linear(), grey_images())
+    assert report.save("mine") == report.save("mine")  # the same report again loses nothing
+    with pytest.raises(InputError, match="never overwrites"):
+        report.save("audit")
+    assert [len(pd.read_csv(f"{folder}/samples.csv")) for folder in ("audit", "audit-2")] == [3, 5]

@@ -89,7 +89,7 @@ def test_moving_a_slider_in_jupyterlab_changes_the_picture(lab, name, kinds):
     notebook = nbformat.read(HOME / f"notebooks/{name}.ipynb", 4)
     sources = [cell.source for cell in notebook.cells if cell.cell_type == "code"]
     sources[0] += f"\nsettings = {[*TINY, 'a.fmn_images=10']}"
-    last = max(index for index, source in enumerate(sources) if source.startswith("explorers."))
+    last = max(index for index, source in enumerate(sources) if source.endswith("\nexplorer"))
     notebook.cells = [nbformat.v4.new_code_cell(source) for source in sources[: last + 1]]
     nbformat.write(notebook, folder / f"{name}.ipynb")
 

@@ -1,19 +1,36 @@
 """Each rule on made-up results: an effect of 1 must hold, -1 must fail, and 0 must stay undecided."""
 
+from functools import cache
 from itertools import product
+from types import SimpleNamespace
 
 import numpy as np
 import pandas as pd
 import pytest
 from scipy.stats import rankdata, spearmanr
 
+from advlib import InputError
 from advlib.display.formatting import readable
-from advlib.experiments.claims import Claim, Condition, paper_a, paper_b
-from advlib.experiments.intervals import Estimate, bootstrap, by_seed, percent
+from advlib.experiments import Claim, Condition
+from advlib.experiments.intervals import Estimate, bootstrap, by_seed, difference, percent
+from advlib.experiments.project import HOME
+from advlib.running.cells import has_tag
+from advlib.running.steps import read_notebook
 from advlib.tables import composition_table, partial_spearman, spearman
 
 N = 200
 RAMP = (np.arange(N) + 0.5) / N
+
+
+@cache
+def rules(number):
+    """The functions in a notebook's cell tagged "rule", with that notebook's imports."""
+    cells = read_notebook(next(HOME.glob(f"notebooks/{number}_*.ipynb"))).cells
+    imports = next(cell.source for cell in cells if "advlib.start(" in cell.source).partition("run = ")[0]
+    (rule,) = (cell.source for cell in cells if has_tag(cell, "rule"))
+    names = {}
+    exec(imports + rule, names)
+    return SimpleNamespace(**names)
 
 
 def frame(**levels):
@@ -30,51 +47,55 @@ def chance(rows, boost):
 
 def a1(effect):
     rows = frame(attack=["ordinary", "Eq 6"], seed=[0, 1])
-    return paper_a.invariance(rows.assign(augmented_target=chance(rows, effect * (rows.attack == "ordinary"))))
+    return rules(10).features_survive(rows.assign(augmented_target=chance(rows, effect * (rows.attack == "ordinary"))))
 
 
 def a2(effect):
     rows = frame(recipe=["standard"], eps=[1, 2, 3], seed=[0])
-    return paper_a.bugs_fall_with_budget(rows.assign(js_delta=1.0 - chance(rows, effect * (rows.eps == 1))))
+    return rules(11).bugs_fall_with_budget(rows.assign(js_delta=1.0 - chance(rows, effect * (rows.eps == 1))))
 
 
 def a3(effect):
     rows = frame(recipe=["standard", "adversarial"], eps=[1, 2, 3], seed=[0]).query("recipe == 'standard' or eps > 1")
     better = chance(rows, effect * (rows.recipe == "adversarial"))
-    return paper_a.adversarial_training_raises_budget(rows.assign(prediction=better))
+    return rules(11).training_raises_budget(rows.assign(prediction=better))
 
 
 def a4(effect):
     rows = frame(seed=[0]).assign(loss_rise=lambda d: d.image % 7 - 20 * effect * (d.u - 0.5), clean_loss_rise=3)
-    return paper_a.bugs_are_sharper(rows.assign(js_delta=rows.u))
+    return rules(12).bugs_are_sharper(rows.assign(js_delta=rows.u))
 
 
 def a5(effect):
     rows = frame(recipe=["standard", "sam"], eps=[1, 2], seed=[0, 1])
-    return paper_a.sam_lowers_bugs(rows.assign(js_delta=1.0 - chance(rows, effect * (rows.recipe == "standard"))))
+    return rules(12).sam_lowers_bugs(rows.assign(js_delta=1.0 - chance(rows, effect * (rows.recipe == "standard"))))
 
 
 def a6(effect):
     rows = frame(recipe=["standard", "sam", "adversarial"], norm=["l2", "linf"])
     sizes = (1 + rows.u) * np.where(rows.recipe == "adversarial", 1.25 + effect / 2, 1)
-    return paper_a.feature_distance(rows.assign(correct=True, distance=sizes.where(rows.image > 2, np.inf)))
+    return rules(12).features_stay_fragile(rows.assign(correct=True, distance=sizes.where(rows.image > 2, np.inf)))
 
 
 def a7(effect):
-    rows = frame(recipe=["standard", "robust", "adversarial"], eps=[1, 2])
-    boost = effect * rows.recipe.map({"standard": -1, "robust": 0, "adversarial": 1})
-    return paper_a.robustness_gap(rows.assign(prediction=chance(rows, boost)), pd.DataFrame({"js_delta": RAMP}))
+    rows = frame(model=["M", "M_R", "M_adv"], eps=[1, 2])
+    boost = effect * rows.model.map({"M": -1, "M_R": 0, "M_adv": 1})
+    return rules(13).robustness_gap(rows.assign(prediction=chance(rows, boost)), pd.DataFrame({"js_delta": RAMP}))
 
 
 def a8(effect):
     rows = frame(set=["D_NR", "D_R", "D_R′"])
-    return paper_a.resemblance(rows.assign(to_source=2 + rows.u + effect * (rows.set == "D_R"), to_target=1))
+    return rules(13).fragile_features_return(
+        rows.assign(to_source=2 + rows.u + effect * (rows.set == "D_R"), to_target=1)
+    )
 
 
 def a9(effect):
     rows = frame(set=["D_rand", "D_rand⊥"])
     right = rows.u < 0.15 + 0.1 * effect * np.where(rows.set == "D_rand", 1, -1)
-    return paper_a.generalisation(rows.assign(label=rows.image % 10, prediction=(rows.image % 10).where(right, -1)))
+    return rules(14).only_features_generalise(
+        rows.assign(label=rows.image % 10, prediction=(rows.image % 10).where(right, -1))
+    )
 
 
 def detection(effect):
@@ -85,28 +106,28 @@ def detection(effect):
 
 
 def b1(effect):
-    return paper_b.detector_beats_confidence("attackable", *detection(effect))
+    return rules(21).beats_confidence("attackable", *detection(effect))
 
 
 def b2(effect):
-    return paper_b.detector_beats_confidence("robust", *detection(effect))
+    return rules(21).beats_confidence("robust", *detection(effect))
 
 
 def b3(effect):
-    return paper_b.attacks_rank_alike({("PGD", "m"): Estimate(*(0.8 + 0.1 * effect + np.array([0, -0.05, 0.05])), N)})
+    return rules(22).attacks_rank_alike({("PGD", "m"): Estimate(*(0.8 + 0.1 * effect + np.array([0, -0.05, 0.05])), N)})
 
 
 def b4(effect):
     (labels, winning), (_, tested) = detection(1), detection(effect)
-    return paper_b.detectors_transfer(
-        {"attackable": labels, "robust": labels}, {"attackable": winning, "robust": tested}
+    return rules(22).detectors_transfer(
+        {"attackable": {"uni": labels}, "robust": {"uni": labels}}, {"attackable": winning, "robust": tested}
     )
 
 
 def b5(effect):
     rows = frame(ranking=["random", "entropy", "detector"], fraction=[0, 0.5, 1], seed=[0, 1])
     boost = (rows.ranking == "detector") * np.where(rows.fraction == 0.5, -effect, effect)  # the ends must not count
-    return paper_b.detector_picks_best(rows.assign(correct=True, fooled=chance(rows, boost)))
+    return rules(23).detector_picks_best(rows.assign(correct=True, fooled=chance(rows, boost)))
 
 
 @pytest.mark.parametrize(("effect", "verdict"), [(1, "held"), (-1, "not held"), (0, "undecided")])
@@ -163,11 +184,32 @@ def test_seeds_get_their_own_axis_whichever_key_comes_first(order):
 
 def test_a_constant_answer_does_not_generalise_on_unbalanced_classes():
     rows = frame(set=["D_rand"]).assign(label=lambda d: (d.image % 10).where(d.u > 0.3, 1), prediction=1)
-    assert paper_a.generalisation(rows).verdict != "held"
+    assert rules(14).only_features_generalise(rows).verdict != "held"
 
 
 def test_a6_counts_only_the_images_behind_its_means():
     rows = frame(recipe=["standard", "sam", "adversarial"], norm=["l2"])
     rows = rows.assign(distance=1 + rows.u, correct=(rows.recipe != "sam") | (rows.image < 30))
-    counts = [each.estimate.n for each in paper_a.feature_distance(rows).conditions]
+    counts = [each.estimate.n for each in rules(12).features_stay_fragile(rows).conditions]
     assert counts == [30, rows.image.nunique()]
+
+
+def test_a_table_names_its_accuracy_by_the_attacks_goal():
+    rows = frame(eps=[0.1]).assign(prediction=True, js_delta=0.5)
+    assert "random_target_accuracy" in composition_table(rows.assign(goal="other class"))
+    assert "random_target_accuracy" not in composition_table(rows.assign(goal="untargeted"))
+
+
+@pytest.mark.parametrize(
+    ("slip", "message"),
+    [
+        (lambda rows: composition_table(rows.assign(prediction=True, js_delta=0.5)), "an image twice"),
+        (lambda rows: difference(np.mean, "u", rows, rows[rows.seed == 0]), "not paired"),
+        (lambda rows: difference(np.mean, "u", rows, rows[rows.seed == 9]), "no rows"),
+        (lambda rows: Condition("share", 0.5, above=0), "no interval"),
+        (lambda rows: Condition("share", percent(rows.label)), "no range"),
+    ],
+)
+def test_a_slip_in_an_analysis_is_named(slip, message):
+    with pytest.raises(InputError, match=message):
+        slip(frame(eps=[0.1], seed=[0, 1]))

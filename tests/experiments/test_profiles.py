@@ -1,31 +1,33 @@
+import json
+from functools import cache
+
 import pytest
 from helpers import TINY
 
 from advlib import InputError
-from advlib.attackability import KINDS
-from advlib.experiments.jobs.common import Fit, Images
-from advlib.experiments.jobs.paper_a import Composition
-from advlib.experiments.needs import NOTEBOOKS, paper_of
-from advlib.experiments.plans import PlanB
+from advlib.detectors import PAPER_RECIPE
+from advlib.experiments.jobs import Composition, Fit, FitDetector, Images, Threshold
 from advlib.experiments.profile_files import load_profiles
 from advlib.experiments.project import HOME
+from advlib.running.batch import Batch
 from advlib.store import Store, in_order
 
 PROFILES = [path.stem for path in (HOME / "papermill_runs").glob("*.yaml")]
+DOUBLING = "k0: &k0 {x: 1}\n" + "".join(f"k{n + 1}: &k{n + 1} {{<<: [*k{n}, *k{n}]}}\n" for n in range(60))
 
 
 def load(*changes, profile="demo"):
     return load_profiles(str(profile), changes)[0]
 
 
-def test_every_notebook_declares_its_needs():
-    assert sorted(path.stem for path in (HOME / "notebooks").glob("*.ipynb")) == list(NOTEBOOKS)
+@cache
+def all_nodes(profile):
+    return Batch([], profile, []).nodes
 
 
 @pytest.mark.parametrize("name", PROFILES)
 def test_an_ensemble_is_four_other_seeds_of_the_attacked_recipe(name):
-    needs = [needs(profile) for book, needs in NOTEBOOKS.items() for profile in load_profiles(name, [], paper_of(book))]
-    judged = [job for job in in_order(job for each in needs for job in each.values()) if isinstance(job, Composition)]
+    judged = [node.job for node in all_nodes(name) if isinstance(node.job, Composition)]
     assert judged
     for job in judged:
         models = [job.attack.model, *job.ensemble]
@@ -35,19 +37,38 @@ def test_an_ensemble_is_four_other_seeds_of_the_attacked_recipe(name):
 
 @pytest.mark.parametrize("name", PROFILES)
 def test_nothing_of_the_target_or_the_test_set_is_upstream_of_a_detector_or_a_threshold(name):
-    for profile in load_profiles(name, [], "b"):
-        plan = PlanB(profile)
-        thresholds = [plan.threshold(method, kind) for method in ("fgsm", "pgd", "auto") for kind in KINDS]
-        detectors = [plan.detector(kind, method) for method in ("fgsm", "auto") for kind in KINDS]
-        upstream = in_order([*thresholds, *detectors])
-        assert {job.architecture for job in upstream if isinstance(job, Fit)} == set(profile.b.seen)
-        assert {job.part for job in upstream if isinstance(job, Images)} == {"fit", "validation"}
+    upstream = [node.job for node in in_order(n for n in all_nodes(name) if isinstance(n.job, FitDetector | Threshold))]
+    seen = {architecture for profile in load_profiles(name, [], "b") for architecture in profile.b.seen}
+    assert {job.architecture for job in upstream if isinstance(job, Fit)} == seen
+    assert {job.part for job in upstream if isinstance(job, Images)} == {"fit", "validation"}
 
 
 def test_fitting_a_detector_reads_nothing_but_its_declared_inputs(tmp_path):
-    detector = PlanB(load(*TINY)).detector("robust")
+    detector = next(node for node in Batch(["21"], "demo", TINY).nodes if isinstance(node.job, FitDetector))
     Store(tmp_path).ensure(detector)
-    assert {path.stem for path in tmp_path.glob("*/*.safetensors")} == {job.key for job in in_order([detector])}
+    assert {path.stem for path in tmp_path.glob("*/*.safetensors")} == {node.key for node in in_order([detector])}
+
+
+@pytest.mark.parametrize("name", PROFILES)
+def test_resolved_settings_resolve_to_themselves(name):
+    for profile in load_profiles(name, [], "either"):
+        assert load_profiles(json.loads(profile.model_dump_json())) == [profile]
+
+
+def test_a_later_change_to_training_wins_over_an_earlier_exception(tmp_path):
+    (tmp_path / "mine.yaml").write_text("extends: paper\nb: {training.epochs: 1, training_of.wrn28.epochs: 2}")
+    b = load("b.training.epochs=1", profile="paper").b
+    assert [b.recipe(name).epochs for name in (*b.seen, b.target)] == [1, 1, 1, 1]
+    assert b.recipe("densenet121").learning_rate == 0.01
+    b = load(profile=tmp_path / "mine.yaml").b
+    assert [b.recipe(name).epochs for name in (*b.seen, b.target)] == [1, 1, 1, 2]
+
+
+def test_a_change_to_the_cosine_schedule_ends_the_inherited_milestones():
+    changes = [f"{recipe}.schedule=cosine" for recipe in ("a.training", "b.training", "b.detector")]
+    profile = load(*changes, profile="paper")
+    recipes = profile.a.training, profile.b.recipe("wrn28"), profile.b.detector, PAPER_RECIPE.changed(schedule="cosine")
+    assert {(recipe.schedule, recipe.milestones, recipe.decay) for recipe in recipes} == {("cosine", (), 0.1)}
 
 
 def test_the_paper_profile_follows_the_data_set():
@@ -91,6 +112,10 @@ def test_a_file_as_people_type_it(encoding, tmp_path):
         ("b.training_of.tiny_plain.epoc=1", "did you mean 'epochs'"),
         ("when.cifar.seed=1", "Unknown data set"),
         ("when.svhn.sed=1", "did you mean 'seed'"),
+        ("a.training.milestones=[5]", "no effect under the cosine schedule"),
+        ("b.training.decay=0.5", "no effect under the cosine schedule"),
+        ("a={steps: 1, training.epochs: 1, training: {epochs: 2}}", "a.training.epochs is given twice"),
+        pytest.param("a" + ".a" * 2000 + "=1", "nested more than", id="dots"),
         ("seed", "KEY=VALUE"),
         ("seed=[1", "not valid YAML"),
     ],
@@ -111,6 +136,12 @@ def test_a_bad_setting_is_one_sentence(change, message):
         ("extends: demo\na:\n\tsteps: 1", "line 3, indenting with spaces"),
         ("extends: demo\nb:\n  test_images:", "test_images has no value"),
         ("dataset: digits", "a is missing"),
+        ("extends: demo\na.steps: 5\na: {steps: 7}", "a.steps is given twice"),
+        ("extends: demo\nseed: 2027-13-45", "seed cannot be"),
+        ("extends: demo\na: &loop {training: *loop}", "loop contains itself"),
+        pytest.param("extends: demo\na: " + "[" * 600 + "]" * 600, "nested more than", id="deep"),
+        pytest.param(DOUBLING, "more than 10000 values or 20 levels", id="doubling"),
+        pytest.param("#" * 200_000, "longer than", id="long"),
     ],
 )
 def test_a_bad_file_is_named(text, message, tmp_path):

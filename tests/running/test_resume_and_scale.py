@@ -1,21 +1,24 @@
 """Real processes: killed runs, Dask workers, and the installed wheel."""
 
+import http.client
 import os
 import signal
 import site
 import subprocess
 import sys
 import time
+from itertools import product
 from pathlib import Path
 
+import nbformat
 import psutil
 import pytest
 from helpers import TINY
 
-from advlib.experiments.jobs.common import Fit, Images
+from advlib.experiments.jobs import Fit, Images
 from advlib.experiments.project import HOME
 from advlib.running.cli import main
-from advlib.store import Store, in_order
+from advlib.store import Store, in_order, resolve
 from advlib.training import Recipe
 
 pytestmark = pytest.mark.slow
@@ -35,11 +38,14 @@ def tables(out):
 
 
 def test_a_run_that_is_killed_again_and_again_ends_with_the_same_tables(tmp_path):
+    notebook = nbformat.read(HOME / "notebooks/20_attackability.ipynb", 4)
+    often = "from advlib.store import computing, keys\ncomputing.CHECKPOINT_SECONDS, keys.CHUNK = 0, 20"
+    notebook.cells.insert(2, nbformat.v4.new_code_cell(often))
+    nbformat.write(notebook, tmp_path / "mine.ipynb")
+
     def start(name):
-        code = "from advlib.running import cli; from advlib.store import store;"
-        code += "store.CHECKPOINT_SECONDS, store.CHUNK = 0, 20; exit(cli.main())"
-        command = [sys.executable, "-c", code, "run", "20", *CHANGES, "--set=b.training.epochs=6", "--out", name]
-        return subprocess.Popen(command, cwd=tmp_path, env=os.environ | {"ADVLIB_CACHE": f"{name}_store"})
+        command = [Path(sys.executable).with_name("advlib"), "run", "mine", *CHANGES, "--set=b.training.epochs=6"]
+        return subprocess.Popen([*command, "--out", name], env=os.environ | {"ADVLIB_CACHE": f"{name}_store"})
 
     assert start("unbroken").wait() == 0
     for moment in ("Fit*.partial/state.safetensors", "Distances*.partial/*.safetensors", "Predictions*"):
@@ -53,15 +59,15 @@ def test_a_run_that_is_killed_again_and_again_ends_with_the_same_tables(tmp_path
 
 def test_two_workers_on_loopback_finish_although_one_is_killed_mid_job(tmp_path):
     cluster = pytest.importorskip("advlib.store.cluster", exc_type=ValueError)
-    fits = [Fit(Images("digits", "train"), "tiny_plain", Recipe(epochs=30), seed) for seed in range(3)]
+    fits = resolve(Fit(Images("digits", "train"), "tiny_plain", Recipe(epochs=30), seed) for seed in range(3))
     store, threads = Store(tmp_path), os.environ.get("MKL_NUM_THREADS")
-    with cluster.connect(2, None, False) as client:
+    with cluster.connect(2, None, False, store) as client:
         family = psutil.Process(), *psutil.Process().children(recursive=True)
         assert {each.laddr.ip for one in family for each in one.net_connections() if each.status == "LISTEN"} == {
             "127.0.0.1"
         }
         pids, finished = client.run(os.getpid), cluster.compute(client, in_order(fits), store, "cpu")
-        assert next(finished) == fits[0].data
+        assert next(finished) == fits[0].inputs[0]
         busy = wait_for(lambda: [worker for worker, keys in client.call_stack().items() if "Fit" in str(keys)])
         os.kill(pids[busy[0]], signal.SIGKILL)
         assert set(finished) == set(fits)
@@ -71,15 +77,66 @@ def test_two_workers_on_loopback_finish_although_one_is_killed_mid_job(tmp_path)
 
 def test_joining_a_scheduler(tmp_path, monkeypatch, capsys):
     cluster = pytest.importorskip("advlib.store.cluster", exc_type=ValueError)
-    monkeypatch.setenv("ADVLIB_CACHE", str(tmp_path / "store"))
     monkeypatch.setattr(Store, "_compute", pytest.fail)  # in this process only
     monkeypatch.setattr(cluster, "CONNECT_SECONDS", 2)
-    with cluster.connect(1, None, False) as client:
-        arguments = ["run", "20", *CHANGES, "--out", str(tmp_path), "--scheduler", client.scheduler.address]
+    with cluster.distributed.LocalCluster(
+        n_workers=1, threads_per_worker=1, host="127.0.0.1", dashboard_address="127.0.0.1:0"
+    ) as theirs:
+        arguments = ["run", "20", *CHANGES, "--scheduler", theirs.scheduler_address]
         assert main(arguments) == 0
-    assert "B1.csv" in tables(tmp_path)
+    assert "B1.csv" in tables(tmp_path / "papermill_runs/demo")
     assert main([*arguments, "--set=seed=1"]) == 1
     assert "No Dask scheduler answers" in capsys.readouterr().err
+
+
+def listening_ports():
+    family = psutil.Process(), *psutil.Process().children(recursive=True)
+    return {each.laddr.port for one in family for each in one.net_connections() if each.status == "LISTEN"}
+
+
+@pytest.fixture
+def pretend_slurm(tmp_path, monkeypatch):
+    """sbatch runs the job's script on this machine, and the scheduler listens on loopback."""
+    scripts = {
+        "sbatch": f'cp "$1" {tmp_path}/job.sh; setsid bash {tmp_path}/job.sh >{tmp_path}/job.log 2>&1 & echo $!',
+        "scancel": 'kill -- -"$1"',
+    }
+    for name, script in scripts.items():
+        (tmp_path / name).write_text(f"#!/bin/bash\n{script}\n")
+        (tmp_path / name).chmod(0o755)
+    monkeypatch.setenv("PATH", f"{tmp_path}{os.pathsep}{os.environ['PATH']}")
+    pytest.importorskip("dask_jobqueue")
+    settings = {"memory": "8GB", "scheduler-options": {"host": "127.0.0.1"}, "worker-extra-args": ["--host=127.0.0.1"]}
+    with pytest.importorskip("dask").config.set({f"jobqueue.slurm.{name}": each for name, each in settings.items()}):
+        yield
+
+
+@pytest.mark.parametrize("slurm", [False, True])
+def test_a_cluster_that_advlib_starts_lets_no_one_else_in(slurm, tmp_path, pretend_slurm):
+    cluster = pytest.importorskip("advlib.store.cluster", exc_type=ValueError)
+    distributed, store, before = cluster.distributed, Store(tmp_path / "store"), listening_ports()
+    with cluster.connect(1, None, slurm, store) as client:
+        nodes = resolve([Images("digits", "test")])
+        assert list(cluster.compute(client, nodes, store, "cpu")) == nodes
+        (worker,) = client.scheduler_info()["workers"].items()
+        assert {address[:6] for address in (client.scheduler.address, worker[0], worker[1]["nanny"])} == {"tls://"}
+
+        another_runs = distributed.Security.temporary()
+        for address, security in [
+            ("tcp" + client.scheduler.address[3:], None),
+            (client.scheduler.address, another_runs),
+        ]:
+            with pytest.raises(OSError):  # noqa: PT011
+                distributed.Client(address, security=security, timeout=1, set_as_default=False)
+
+        pages = {client.scheduler_info()["services"]["dashboard"], worker[1]["services"]["dashboard"]}
+        assert len(listening_ports() - before - pages) <= 3  # the scheduler, the worker and its nanny
+        for port, path in product(pages, ("/", "/health", "/metrics", "/info/main/workers.html", "/json/counts.json")):
+            connection = http.client.HTTPConnection("127.0.0.1", port, timeout=5)
+            connection.request("GET", path)
+            assert connection.getresponse().status == 404
+        key_files = store.folder.glob(".dask-jobqueue.worker.key.*")
+        assert [file.stat().st_mode & 0o777 for file in key_files] == ([0o600] if slurm else [])
 
 
 @pytest.mark.parametrize("source", ["wheel", "git"])

@@ -10,14 +10,14 @@ import torch
 from helpers import TINY
 
 import advlib
-from advlib.experiments.jobs.common import Fit, Moons, Predictions
-from advlib.experiments.jobs.paper_a import Attack
+from advlib import Recipe
+from advlib.experiments.jobs import Attack, Fit, Moons, Predictions
 from advlib.experiments.profile_files import load_profiles
+from advlib.running.batch import Batch
 from advlib.running.cli import main
-from advlib.running.runner import Plan, find_notebook
-from advlib.store import Store
-from advlib.store.listing import lock_for
-from advlib.training import Recipe
+from advlib.running.steps import find_notebook
+from advlib.store import Store, resolve
+from advlib.store.location import lock_for
 
 FIXTURES = Path(__file__).parent.parent / "fixtures"
 MOONS = Moons(20, seed=0)
@@ -48,31 +48,35 @@ def test_a_format_1_store_and_detector_open_whole(store, monkeypatch):
 
 def test_listing_and_pruning(store, capsys):
     week_ago = time.time() - 7 * 86_400
-    os.utime(store.path(FIT), (week_ago, week_ago))
+    moons, fit, *_ = nodes = resolve(STORED)
+    os.utime(store.path(fit), (week_ago, week_ago))
     assert main(["cache"]) == 0
     first, *_, total = capsys.readouterr().out.splitlines()
-    assert (first.split()[0], first.split()[2], total.split()[0]) == (FIT.key, "7.0", "4")
+    assert (first.split()[0], first.split()[2], total.split()[0]) == (fit.key, "7.0", "4")
+    assert first.endswith("Fit (architecture toy, seed 0) from Moons (count 20, seed 0)")
 
     def kept(*arguments):
         main(["cache", "prune", *arguments])
-        return [store.path(job).exists() for job in STORED]
+        return [store.path(node).exists() for node in nodes]
 
     assert kept() == kept("Atack") == [True] * 4
     assert "did you mean 'Attack'" in capsys.readouterr().err
     assert kept("--older-than", "3") == [True, False, True, True]
     assert kept("Attack") == [True, False, True, False]
-    with lock_for(store.folder, MOONS.key):
+    with lock_for(store.folder, moons.key):
         assert kept("--all") == [True, False, False, False]
 
 
 def test_the_dry_run_knows_what_is_cached_and_computes_nothing(store, capsys):
-    plan = Plan.of(["20"], "demo", TINY)
-    store.ensure(next(job for job in plan.jobs() if isinstance(job, Fit)))
+    store.ensure(next(node for node in Batch(["20"], "demo", TINY).nodes if isinstance(node.job, Fit)))
     assert main(["run", "20", "--dry-run", *(f"--set={change}" for change in TINY)]) == 0
     *lines, total = capsys.readouterr().out.splitlines()
-    assert sorted(line.partition("-")[0] for line in lines if line.endswith("cached")) == ["Fit", "Images"]
+    words = ["all digits fit images", "tiny_pooled (seed 0, 2 epochs on all digits fit images)"]
+    assert [line.split(maxsplit=2)[2] for line in lines if "cached" in line] == words
     assert total.startswith(f"{len(lines) - 2} of {len(lines)} jobs to do: about")
     assert len(list(store.folder.glob("*.safetensors"))) == len(STORED) + 2
+    assert main(["cache", "list", "Fit"]) == 0
+    assert words[1] in capsys.readouterr().out
 
 
 def test_init_gives_copies_that_are_used_and_never_overwritten(tmp_path, monkeypatch):

@@ -1,19 +1,19 @@
 import errno
 import time
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
 from pathlib import Path
 
+import numpy as np
 import pytest
 import torch
 
-from advlib import InputError
-from advlib.experiments.jobs.common import Fit, Images
-from advlib.experiments.jobs.paper_a import Attack, Matched, Relabelled
-from advlib.store import Job, Store, Work
-from advlib.training import Recipe
+from advlib import InputError, Recipe
+from advlib.experiments.jobs import Attack, Fit, Images, Matched, Table
+from advlib.store import Job, Store, Work, resolve
+from advlib.store.location import lock_for
 
-CALLS = []
 FIT = Fit(Images("digits", "train", 100), "tiny_plain", Recipe(epochs=3), seed=0)
 FEW = Images("digits", "test", 25)
 
@@ -26,7 +26,6 @@ class Number(Job):
         return [Path(self.file)]
 
     def compute(self, work):
-        CALLS.append("number")
         time.sleep(0.05)
         return {"value": torch.tensor([int(Path(self.file).read_text())]), "note": "text"}
 
@@ -36,29 +35,102 @@ class Double(Job):
     number: Number
 
     def compute(self, work):
-        CALLS.append("double")
         return {"value": work.get(self.number)["value"] * 2}
+
+
+@dataclass(frozen=True)
+class Calling(Job):
+    function: Callable
+
+    def compute(self, work):
+        return self.function(work)
+
+
+@pytest.fixture
+def calls(monkeypatch):
+    """The kinds of job that have been computed."""
+    calls, compute = [], Store._compute
+
+    def noted(store, node, inputs):
+        calls.append(type(node.job).__name__)
+        compute(store, node, inputs)
+
+    monkeypatch.setattr(Store, "_compute", noted)
+    return calls
 
 
 @pytest.fixture
 def job(tmp_path):
-    CALLS.clear()
     (tmp_path / "number").write_text("2")
     return Double(Number(str(tmp_path / "number")))
 
 
-def test_a_result_is_computed_once_even_when_several_want_it(job, tmp_path):
+def test_a_result_is_computed_once_even_when_several_want_it(job, tmp_path, calls):
     with ThreadPoolExecutor(4) as pool:
         results = list(pool.map(lambda _: Store(tmp_path).get(job)["value"].item(), range(4)))
-    assert (results, CALLS) == ([4] * 4, ["number", "double"])
+    assert (results, calls) == ([4] * 4, ["Number", "Double"])
 
 
-def test_results_follow_the_content_of_their_inputs(job, tmp_path):
-    Store(tmp_path).get(job)
+def test_results_follow_the_content_of_their_inputs_even_within_one_kernel(job, tmp_path, calls):
+    store = Store(tmp_path)
+    store.get(job)
     (tmp_path / "number").write_text("02")
-    assert (Store(tmp_path).get(job)["value"], CALLS[2:]) == (4, ["number"])
+    assert (store.get(job)["value"], calls[2:]) == (4, ["Number"])
     (tmp_path / "number").write_text("5")
-    assert Store(tmp_path).get(job)["value"] == 10
+    assert store.get(job)["value"] == 10
+
+
+def test_waiting_for_another_run_is_announced(job, tmp_path, capsys, monkeypatch):
+    monkeypatch.setattr("advlib.store.computing.PATIENCE_SECONDS", 0)
+    store, said = Store(tmp_path), ""
+    with ThreadPoolExecutor(1) as pool:
+        with lock_for(store.folder, resolve([job.number])[0].key):
+            waiting = pool.submit(store.get, job)
+            while not said and not waiting.done():
+                said = capsys.readouterr().err
+        assert waiting.result()["value"] == 4
+    assert "waiting for another run to finish Number" in said
+
+
+def test_a_result_may_hold_arrays_numbers_text_and_one_tensor_twice(tmp_path):
+    def varied(work):
+        half = torch.ones(2, dtype=torch.bfloat16)
+        return {"a": np.arange(3)[::-1], "b": np.float32(0.5), "c": np.array(["x"]), "d": half, "e": half, "f": (1, 2)}
+
+    result = Store(tmp_path).get(Calling(varied))
+    assert [result["a"].tolist(), result["b"], result["c"], result["e"].tolist(), result["f"]] == [
+        [2, 1, 0], 0.5, ["x"], [1, 1], [1, 2]
+    ]  # fmt: skip
+
+
+@pytest.mark.parametrize(
+    ("function", "message"),
+    [
+        (lambda work: torch.ones(2), "returned a Tensor; return a dict"),
+        (lambda work: {"net": torch.nn.ReLU()}, "'net', which cannot be stored"),
+        (lambda work: work.get(FEW), "asks for a Images that is not among its inputs"),
+    ],
+)
+def test_a_slip_in_a_users_job_is_named(function, message, tmp_path):
+    with pytest.raises(InputError, match=message):
+        Store(tmp_path).get(Calling(function))
+
+
+def test_a_forgotten_decorator_is_named():
+    class Mine(Table):
+        size: int
+
+    with pytest.raises(InputError, match=r"put @dataclass\(frozen=True\) above"):
+        Mine(3)
+
+
+def test_two_loops_of_one_job_keep_their_checkpoints_apart(tmp_path, monkeypatch):
+    def twice(work):
+        first = work.in_chunks(4, lambda span: {"x": torch.arange(4)[span]})
+        return {"sum": first["x"] + work.in_chunks(4, lambda span: {"x": 10 * torch.arange(4)[span]})["x"]}
+
+    monkeypatch.setattr("advlib.store.keys.CHUNK", 2)
+    assert Store(tmp_path).get(Calling(twice))["sum"].tolist() == [0, 11, 22, 33]
 
 
 @pytest.mark.parametrize(
@@ -66,30 +138,24 @@ def test_results_follow_the_content_of_their_inputs(job, tmp_path):
 )
 def test_a_damaged_entry_is_named_and_recomputed(job, tmp_path, damage):
     Store(tmp_path).get(job)
-    path = Store(tmp_path).path(job)
+    path = Store(tmp_path).path(*resolve([job]))
     path.write_bytes(damage(path.read_bytes()))
     with pytest.warns(UserWarning, match=f"{path.name} is damaged"):
         assert Store(tmp_path).get(job)["value"] == 4
 
 
-def test_a_full_disk_leaves_no_entry_and_the_next_run_goes_on(job, tmp_path, monkeypatch):
+def test_a_full_disk_leaves_no_entry_and_the_next_run_goes_on(job, tmp_path, monkeypatch, calls):
     def half_write(tensors, path, metadata):
         path.write_bytes(b"half")
         raise OSError(errno.ENOSPC, "No space left on device")
 
     Store(tmp_path).get(job.number)
     with monkeypatch.context() as patch:
-        patch.setattr("advlib.store.store.save_file", half_write)
+        patch.setattr("advlib.store.entries.save_file", half_write)
         with pytest.raises(InputError, match="free some space"):
             Store(tmp_path).get(job)
     assert not list(tmp_path.glob("*/Double*"))
-    assert (Store(tmp_path).get(job)["value"], CALLS.count("number")) == (4, 1)
-
-
-def test_keys_cover_every_setting():
-    changed = [replace(FIT, seed=1), replace(FIT, data=FEW), replace(FIT, recipe=Recipe(epochs=3, adversary={}))]
-    assert len({job.key for job in (FIT, *changed)}) == 4
-    assert FIT.key == replace(FIT, recipe=Recipe(epochs="3", learning_rate="1/10")).key
+    assert (Store(tmp_path).get(job)["value"], calls.count("Number")) == (4, 1)
 
 
 def test_a_diverged_fit_stores_nothing(tmp_path):
@@ -100,10 +166,11 @@ def test_a_diverged_fit_stores_nothing(tmp_path):
 
 @pytest.mark.parametrize("job", [FIT, Matched(FIT, FEW, 3, 0.1, 0), Attack(FIT, FEW, "other class", 0.1, 3, 0.03, 0)])
 def test_an_interrupted_job_resumes_to_the_same_bits(job, tmp_path, monkeypatch):
-    monkeypatch.setattr("advlib.store.store.CHECKPOINT_SECONDS", 0)
-    monkeypatch.setattr("advlib.store.store.CHUNK", 10)
-    unbroken, store = Store(tmp_path / "unbroken").ensure(job), Store(tmp_path / "broken")
-    for each in job.inputs():
+    monkeypatch.setattr("advlib.store.computing.CHECKPOINT_SECONDS", 0)
+    monkeypatch.setattr("advlib.store.keys.CHUNK", 10)
+    (node,) = resolve([job])
+    unbroken, store = Store(tmp_path / "unbroken").ensure(node), Store(tmp_path / "broken")
+    for each in node.inputs:
         store.ensure(each)
 
     def save_then_stop(self, name, result, save=Work._save):
@@ -113,39 +180,6 @@ def test_an_interrupted_job_resumes_to_the_same_bits(job, tmp_path, monkeypatch)
     monkeypatch.setattr(Work, "_save", save_then_stop)
     for _ in range(3 if job is FIT else 2):  # each attempt gets one checkpoint further
         with pytest.raises(KeyboardInterrupt):
-            store.ensure(job)
-    assert store.ensure(job) == unbroken
+            store.ensure(node)
+    assert store.ensure(node) == unbroken
     assert not list(tmp_path.glob("*/*/*.partial"))
-
-
-def test_derived_sets_carry_their_targets_labels(tmp_path):
-    store, matched = Store(tmp_path), Matched(FIT, FEW, 3, 0.1, 0)
-    labels = store.get(FEW).labels
-    assert torch.equal(store.get(matched).labels, labels)
-    assert (matched.source_rows(25) != torch.arange(25)).all()
-    relabelled = store.get(Relabelled(Attack(FIT, FEW, "next class", 0.5, 3, 0.1, 0, "l2")))
-    assert torch.equal(relabelled.labels, (labels + 1) % 10)
-
-
-def test_the_validation_images_are_kept_from_the_classifiers(tmp_path):
-    fit, validation = (Store(tmp_path).get(Images("digits", part)).images for part in ("fit", "validation"))
-    assert (len(fit), len(validation), len(torch.cat([fit, validation]).unique(dim=0))) == (1038, 259, 1297)
-
-
-def test_an_attack_can_be_scaled_to_change_a_given_share(tmp_path):
-    fit = Fit(Images("digits", "train"), "tiny_plain", Recipe(epochs=3), seed=0)
-    result = Store(tmp_path).get(
-        Attack(fit, Images("digits", "test", 200), "other class", 0.5, 5, 0.2, 0, changing=0.4)
-    )
-    assert (result["prediction"] != result["source"]).float().mean() == pytest.approx(0.4, abs=0.015)
-    assert 0 < result["budget"][0] < 0.5
-
-
-def test_the_defaults_that_keys_leave_out_do_not_change():
-    """If one has to, raise the version of every job that trains."""
-    assert Recipe(adversary={}).model_dump() == {
-        "epochs": 10, "batch_size": 128, "learning_rate": 0.1, "momentum": 0.9, "weight_decay": 5e-4,
-        "schedule": "cosine", "milestones": (), "decay": 0.1, "sam_radius": 0, "mixed_precision": True,
-        "augmentation": {"shift": 0, "flip": False, "degrees": 0, "jitter": 0},
-        "adversary": {"eps": 8 / 255, "steps": 7, "relative_step": 0.2},
-    }  # fmt: skip

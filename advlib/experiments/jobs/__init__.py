@@ -1,1 +1,42 @@
-"""Each costly step of the notebooks, as a spec for the store."""
+"""The kinds of job that the papers need. `help` on each one gives its fields and its result."""
+
+from advlib.experiments.jobs.active_training import ActiveTraining, AttackedOnce, Ranking
+from advlib.experiments.jobs.common import Data, Fit, Images, Moons, Network, Predictions, Table
+from advlib.experiments.jobs.composition import (
+    Attack,
+    Calibration,
+    Composition,
+    FeatureDistance,
+    Invariance,
+    Outcome,
+    Sharpness,
+)
+from advlib.experiments.jobs.derived_sets import Matched, Relabelled, Resemblance
+from advlib.experiments.jobs.detection import Distances, FitDetector, Scores, Threshold
+
+__all__ = [
+    "ActiveTraining",
+    "Attack",
+    "AttackedOnce",
+    "Calibration",
+    "Composition",
+    "Data",
+    "Distances",
+    "FeatureDistance",
+    "Fit",
+    "FitDetector",
+    "Images",
+    "Invariance",
+    "Matched",
+    "Moons",
+    "Network",
+    "Outcome",
+    "Predictions",
+    "Ranking",
+    "Relabelled",
+    "Resemblance",
+    "Scores",
+    "Sharpness",
+    "Table",
+    "Threshold",
+]

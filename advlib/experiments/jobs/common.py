@@ -1,66 +1,118 @@
-"""Images and trained models, which both papers start from."""
+"""Images and trained networks, which both papers start from."""
 
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
 
+import numpy as np
 import pandas as pd
 import torch
 from torch import nn
 
 from advlib._engine.inference import logits
 from advlib._engine.seeds import seeded_order
-from advlib.data import Split, as_floats, locate, read_split
-from advlib.errors import InputError
-from advlib.models import build_model
+from advlib.data import SOURCES, Split, as_floats, check_dataset, locate, read_split
+from advlib.errors import InputError, unknown
+from advlib.experiments.jobs.costs import FORWARD, GRADIENT, SIZES, TRIFLE, Shape, training_step
+from advlib.models import ARCHITECTURES, build_model
 from advlib.models.full_size import load_imagenet_weights
-from advlib.store import Job, Result, Store, Work
+from advlib.settings import Count
+from advlib.store import Choice, Cost, Job, Result, Work
 from advlib.training import Recipe, run_epochs
 
 
 class Table(Job):
-    """A job that opens as a DataFrame, with a column for each of its one-dimensional tensors."""
+    """The base of jobs that open as a DataFrame. `compute` returns columns with one value per image."""
 
-    def open(self, result: Result, store: Store) -> pd.DataFrame:
-        return pd.DataFrame({name: column.numpy() for name, column in result.items()}).rename_axis("image")
+    def open(self, result: Result, work: Work) -> pd.DataFrame:
+        columns = {name: np.asarray(column) for name, column in result.items()}
+        if len({column.shape for column in columns.values()}) > 1 or any(each.ndim != 1 for each in columns.values()):
+            shapes = ", ".join(f"{name} {column.shape}" for name, column in columns.items())
+            raise InputError(f"{type(self).__name__} returned {shapes}; give each column one value per image.")
+        return pd.DataFrame(columns).rename_axis("image")
 
 
 class Data(Job):
-    """A job that opens as images, labels and class names on the device."""
+    """The base of jobs that open as a `Split`. `compute` returns "images", "labels" and the names of the "classes"."""
 
-    def open(self, result: Result, store: Store) -> Split:
+    def open(self, result: Result, work: Work) -> Split:
         images = result["images"]
-        images = images.to(store.device) if images.is_floating_point() else as_floats(images, store.device)
-        return Split(images, result["labels"].to(store.device), result["classes"])
+        images = images.to(work.device) if images.is_floating_point() else as_floats(images, work.device)
+        return Split(images, result["labels"].to(work.device), result["classes"])
+
+    def estimate_shape(self) -> Shape | None:
+        """How many images there will be, and how large, if that is known beforehand."""
+        return None
+
+
+class Network(Job):
+    """The base of jobs that open as a model, from images in [0, 1] to logits."""
+
+    def estimate_step(self, image: tuple[int, ...], device: torch.device) -> Cost | None:
+        """The time that training takes on one `image` of this shape, and the size of the weights, if known."""
+        return None
+
+
+def passes(model: Network, data: Data, steps: float, device: torch.device, keeps_images: bool = False) -> Cost | None:
+    """The cost of work that takes as long per image as so many training `steps`."""
+    shape = data.estimate_shape()
+    step = model.estimate_step(shape.image, device) if shape else None
+    if shape is None or step is None:
+        return None
+    return Cost(shape.images * steps * step.seconds, 4 * shape.values if keeps_images else 50 * shape.images)
 
 
 @dataclass(frozen=True)
 class Images(Data):
-    """Part of a data set in a fixed random order. "fit" and "validation" split the training set 80 to 20."""
+    """The first `limit` images of a `part` of a `dataset`, in a fixed random order.
+
+    "fit" and "validation" split the training set 80 to 20.
+    """
 
     dataset: str
     part: Literal["train", "fit", "validation", "test"]
-    limit: int | None = None
+    limit: Count | None = None
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        check_dataset(self.dataset)
 
     @property
-    def split(self) -> str:
+    def _split(self) -> str:
         return "test" if self.part == "test" else "train"
 
-    def files(self) -> list[Path]:
-        return locate(self.dataset, self.split)
-
     def compute(self, work: Work) -> Result:
-        images, labels, classes = read_split(self.dataset, self.split)
+        images, labels, classes = read_split(self.dataset, self._split)
         order, cut = seeded_order(len(images), 0), len(images) // 5
         rows = {"fit": order[cut:], "validation": order[:cut]}.get(self.part, order)[: self.limit]
         return {"images": images[rows], "labels": labels[rows], "classes": classes}
 
+    def files(self) -> list[Path]:
+        return locate(self.dataset, self._split)
+
+    def key_choices(self) -> list[Choice]:
+        return [Choice(SOURCES, self.dataset)]
+
+    def in_words(self) -> str:
+        return f"{self.limit or 'all'} {self.dataset} {self.part} images"
+
+    def estimate_shape(self) -> Shape | None:
+        if self.dataset not in SIZES:
+            return None
+        train, test = SIZES[self.dataset]
+        count = {"train": train, "fit": train - train // 5, "validation": train // 5, "test": test}[self.part]
+        return Shape(count, (1, 16, 16) if self.dataset == "digits" else (3, 32, 32)).limited(self.limit)
+
+    def estimate_cost(self, device: torch.device) -> Cost | None:
+        shape = self.estimate_shape()
+        return Cost(0.5, shape.values) if shape else None
+
 
 @dataclass(frozen=True)
 class Moons(Data):
-    """Two noisy half-moons in the unit square, as images of 1×2 pixels."""
+    """`count` points of two half-moons in the unit square, with noise from `seed`, as images of 1×2 pixels."""
 
-    count: int
+    count: Count
     seed: int
 
     def compute(self, work: Work) -> Result:
@@ -70,16 +122,35 @@ class Moons(Data):
         scaled = (torch.from_numpy(points).float() - torch.tensor([0.5, 0.25])) / torch.tensor([4.4, 3.2]) + 0.5
         return {"images": scaled.clamp(0, 1).view(-1, 1, 1, 2), "labels": torch.tensor(labels), "classes": ["0", "1"]}
 
+    def in_words(self) -> str:
+        return f"{self.count} points of two half-moons"
+
+    def estimate_shape(self) -> Shape:
+        return Shape(self.count, (1, 1, 2))
+
+    def estimate_cost(self, device: torch.device) -> Cost:
+        return TRIFLE
+
 
 @dataclass(frozen=True)
-class Fit(Job):
-    """A trained classifier."""
+class Fit(Network):
+    """A classifier of one `architecture`, trained on `data` by `recipe` from `seed`.
+
+    A `pretrained` DenseNet-121 starts from its ImageNet weights.
+    """
 
     data: Data
     architecture: str
     recipe: Recipe
     seed: int
     pretrained: bool = False
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.architecture not in ARCHITECTURES:
+            raise unknown("architecture", self.architecture, ARCHITECTURES)
+        if self.pretrained and self.architecture != "densenet121":
+            raise InputError(f"There are no pretrained weights for {self.architecture}; only densenet121 has them.")
 
     def compute(self, work: Work) -> Result:
         images, labels, classes = work.get(self.data)
@@ -94,15 +165,41 @@ class Fit(Job):
         work.to_the_end(lambda state: run_epochs(model, images, labels, self.recipe, self.seed, state))
         return {**model.state_dict(), "shape": shape}
 
-    def open(self, result: Result, store: Store) -> nn.Module:
-        model = build_model(self.architecture, **result.pop("shape"), device=store.device)
-        model.load_state_dict(result)
+    def open(self, result: Result, work: Work) -> nn.Module:
+        model = build_model(self.architecture, **result["shape"], device=work.device)
+        model.load_state_dict({name: weight for name, weight in result.items() if name != "shape"})
         return model.eval()
+
+    def key_choices(self) -> list[Choice]:
+        return [Choice(ARCHITECTURES, self.architecture)]
+
+    def in_words(self) -> str:
+        how = [f"seed {self.seed}", f"{self.recipe.epochs} epochs"]
+        if self.recipe.sam_radius:
+            how.append("SAM")
+        if self.recipe.adversary:
+            how.append("adversarial")
+        return f"{self.architecture} ({', '.join(how)} on {self.data.in_words()})"
+
+    def estimate_step(self, image: tuple[int, ...], device: torch.device) -> Cost:
+        return training_step(self.architecture, image, device)
+
+    def estimate_cost(self, device: torch.device) -> Cost | None:
+        shape = self.data.estimate_shape()
+        if shape is None:
+            return None
+        per_epoch = 2.0 if self.recipe.sam_radius else 1.0
+        if self.recipe.adversary:
+            per_epoch += GRADIENT * self.recipe.adversary.steps
+        step = self.estimate_step(shape.image, device)
+        return Cost(shape.images * self.recipe.epochs * per_epoch * step.seconds, step.bytes)
 
 
 @dataclass(frozen=True)
 class Predictions(Table):
-    model: Fit
+    """The `model` on clean `data`: each image's label, prediction, confidence and entropy."""
+
+    model: Network
     data: Data
 
     def compute(self, work: Work) -> Result:
@@ -111,3 +208,9 @@ class Predictions(Table):
         sureness, predictions = probabilities.max(1)
         entropy = torch.special.entr(probabilities).sum(1)
         return {"label": labels, "prediction": predictions, "confidence": sureness, "entropy": entropy}
+
+    def in_words(self) -> str:
+        return f"predictions for {self.data.in_words()} by {self.model.in_words()}"
+
+    def estimate_cost(self, device: torch.device) -> Cost | None:
+        return passes(self.model, self.data, FORWARD, device)

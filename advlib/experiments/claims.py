@@ -1,0 +1,76 @@
+"""Claims and their verdicts. Each claim's rule stands in the notebook that judges it."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from advlib.errors import InputError
+from advlib.experiments.intervals import Estimate
+from advlib.units import with_interval
+
+
+@dataclass(frozen=True)
+class Condition:
+    """That a `quantity`, measured as an `estimate` with its 95% interval, lies `above` one bound or `below` another."""
+
+    quantity: str
+    estimate: Estimate
+    above: float = -math.inf
+    below: float = math.inf
+
+    def __post_init__(self) -> None:
+        if not isinstance(self.estimate, Estimate):
+            raise InputError(f"{self.quantity!r} has no interval; measure it with percent, bootstrap or difference.")
+        if self.above >= self.below or not self.requirement:
+            raise InputError(f"{self.quantity!r} has no range to lie in; give above=, below= or both, in that order.")
+
+    @property
+    def verdict(self) -> str:
+        """It is "held" if the interval lies wholly inside the bounds, and "not held" if wholly outside."""
+        _, low, high, _ = self.estimate
+        if low > self.above and high < self.below:
+            return "held"
+        if high < self.above or low > self.below:
+            return "not held"
+        return "undecided"
+
+    @property
+    def requirement(self) -> str:
+        """The bounds in words."""
+        bounds = {">": self.above, "<": self.below}
+        return " and ".join(f"{sign} {bound:g}" for sign, bound in bounds.items() if math.isfinite(bound))
+
+    @property
+    def measured(self) -> str:
+        """The estimate in words."""
+        value, low, high, n = self.estimate
+        return f"{with_interval(value, low, high, decimals=1 if abs(value) > 2 else 3)}, n = {n}"
+
+
+@dataclass(frozen=True)
+class Claim:
+    """A `statement` with a short `id`, and the `conditions` that would make it true."""
+
+    id: str
+    statement: str
+    conditions: Sequence[Condition]
+
+    @property
+    def verdict(self) -> str:
+        """It is "held" if all the conditions are, "not held" if one is not, and otherwise "undecided"."""
+        verdicts = {condition.verdict for condition in self.conditions}
+        if verdicts == {"held"}:
+            return "held"
+        return "not held" if "not held" in verdicts else "undecided"
+
+    def row(self) -> dict[str, str]:
+        """For claims.csv. `rule`, `measured` and `verdicts` list the conditions in the same order."""
+        rules = [f"{each.quantity} {each.requirement}".replace(";", ",") for each in self.conditions]
+        return {
+            "id": self.id,
+            "verdict": self.verdict,
+            "claim": self.statement,
+            "rule": "; ".join(rules),
+            "measured": "; ".join(each.measured for each in self.conditions),
+            "verdicts": "; ".join(each.verdict for each in self.conditions),
+        }

@@ -1,0 +1,348 @@
+"""Paper A's jobs: attacks, and what their samples are made of."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import lru_cache, partial
+from typing import Annotated, Any, Literal
+
+import pandas as pd
+import torch
+from pydantic import Field
+from scipy.optimize import brentq
+
+from advlib._engine.inference import log_mean_softmax, logits
+from advlib._engine.seeds import generator, mix_seeds, seeded
+from advlib.attacks.fixed_budget import pgd
+from advlib.attacks.fmn import fmn
+from advlib.attacks.foreign import accepted, foreign_attack, name_of
+from advlib.attacks.task import random_other_classes
+from advlib.checks import check_sizes
+from advlib.errors import InputError
+from advlib.experiments.jobs.common import Data, Network, Table, passes
+from advlib.experiments.jobs.costs import FORWARD, GRADIENT, TRIFLE
+from advlib.js_delta import JSDelta, fit_temperature
+from advlib.settings import Count, NonNegative, Proportion
+from advlib.sharpness import sharpness
+from advlib.store import Cost, Job, Result, Work
+from advlib.training import Augmentation, augment
+from advlib.units import in_255ths
+
+Goal = Literal["untargeted", "other class", "any class", "next class"]
+Norm = Literal["linf", "l2"]
+Ensemble = Annotated[tuple[Network, ...], Field(min_length=1)]
+
+
+def _check_apart(model: Network, ensemble: tuple[Network, ...]) -> None:
+    if model in ensemble:
+        raise InputError(f"The attacked network, {model.in_words()}, is in its own ensemble; give only the others.")
+
+
+@dataclass(frozen=True)
+class Attack(Job):
+    """An attack on every image. It opens as a dict of "label", "source", "target", "prediction" and "images".
+
+    Args:
+        model: The attacked network. "source" and "prediction" are its answers before and after.
+        data: The clean images.
+        goal: "other class" aims at a random class that is not the prediction, "any class" at any, and "next class"
+            at the true label plus one. "untargeted" moves away from the true label, and has no "target".
+        eps: The budget, in pixel units.
+        steps: How many steps the attack takes.
+        step_size: The length of a step.
+        seed: Fixes the targets and the random starts.
+        norm: "linf" or "l2".
+        ensemble: Networks that are to keep their answer, as in Eq 6.
+        changing: Scale the attack down until about this share of the predictions change. The result has its "budget".
+        function: An attack in place of `advlib.pgd`, called alike. It may return just the images, and may leave out
+            the keywords `steps`, `step_size` and `seed`. Its budget is checked, and its success is judged afresh.
+        keep_images: False saves the disk where only the accuracy matters.
+    """
+
+    model: Network
+    data: Data
+    goal: Goal
+    eps: NonNegative
+    steps: Count
+    step_size: NonNegative
+    seed: int
+    norm: Norm = "linf"
+    ensemble: tuple[Network, ...] = ()
+    changing: Proportion | None = None
+    function: Callable[..., Any] | None = None
+    keep_images: bool = True
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        check_sizes(self.eps, 1, "eps", per_pixel=self.norm == "linf")
+        _check_apart(self.model, self.ensemble)
+        if self.ensemble and self.goal == "untargeted":
+            raise InputError("The ensemble-adjusted attack is targeted; give it another goal than 'untargeted'.")
+        if self.function:
+            needed = {
+                "eps": True,
+                "targets": self.goal != "untargeted",
+                "norm": self.norm != "linf",
+                "ensemble": self.ensemble,
+            }
+            for keyword, is_needed in needed.items():
+                if is_needed and not accepted(self.function, [keyword]):
+                    raise InputError(f"{name_of(self.function)} takes no {keyword}=, which this attack needs; add it.")
+
+    def compute(self, work: Work) -> Result:
+        if self.changing is None:
+            return self._scaled(work, 1)
+        goal, attack = self.changing, lru_cache(2)(partial(self._scaled, work))
+
+        def excess(scale: float) -> float:
+            share = (attack(scale)["prediction"] != attack(scale)["source"]).double().mean().item() if scale else 0
+            return 0 if abs(share - goal) < 0.015 else share - goal
+
+        scale = brentq(excess, 0, 1, rtol=0.005) if excess(1) > 0 else 1
+        return attack(scale) | {"budget": torch.full_like(attack(scale)["label"], scale * self.eps, dtype=torch.double)}
+
+    def _scaled(self, work: Work, scale: float) -> Result:
+        model, (images, labels, classes) = work.get(self.model), work.get(self.data)
+        members = [work.get(member) for member in self.ensemble] or None
+        sources, count = logits(model, images).argmax(1), len(classes)
+        targets = None
+        if self.goal == "other class":
+            targets = random_other_classes(sources, count, self.seed)
+        elif self.goal == "any class":
+            targets = torch.randint(count, labels.shape, generator=generator(self.seed)).to(labels.device)
+        elif self.goal == "next class":
+            targets = (labels + 1) % count
+
+        def attack(span: slice) -> Result:
+            away_from = labels[span] if targets is None else None
+            options: dict[str, Any] = {
+                "eps": scale * self.eps,
+                "steps": self.steps,
+                "step_size": scale * self.step_size,
+                "norm": self.norm,
+                "targets": None if targets is None else targets[span],
+                "seed": mix_seeds(self.seed, span.start),
+                "ensemble": members,
+            }
+            if self.function:
+                found = foreign_attack(self.function, work.get(self.model), images[span], away_from, **options)
+                predictions = logits(model, found).argmax(1)
+            else:
+                result = pgd(model, images[span], away_from, **options)
+                found, predictions = result.images, result.predictions
+            return {"prediction": predictions, "images": found} if self.keep_images else {"prediction": predictions}
+
+        aims = {} if targets is None else {"target": targets}
+        return {"label": labels, "source": sources.cpu(), **aims, **work.in_chunks(len(images), attack, f"{scale!r}")}
+
+    def key_fields(self) -> dict[str, Any]:
+        """Stored attacks whose keys are silent on it have their images exactly if they were targeted."""
+        values = super().key_fields()
+        if self.keep_images == (self.goal != "untargeted"):
+            del values["keep_images"]
+        return values
+
+    def in_words(self) -> str:
+        how = [self.goal, f"ε = {in_255ths(self.eps)}" if self.norm == "linf" else f"ε = {self.eps:g} in L2"]
+        if self.ensemble:
+            how.append("Eq 6")
+        if self.changing is not None:
+            how.append(f"scaled to change {self.changing:.0%}")
+        name = name_of(self.function) if self.function else "PGD"
+        return f"{name}-{self.steps} ({', '.join(how)}) on {self.data.in_words()} against {self.model.in_words()}"
+
+    def estimate_cost(self, device: torch.device) -> Cost | None:
+        gradients = self.steps * (1 + len(self.ensemble)) * (5 if self.changing else 1)
+        return passes(self.model, self.data, GRADIENT * gradients, device, self.keep_images)
+
+
+def check_has_images(attack: Attack, user: Job) -> None:
+    if not attack.keep_images:
+        raise InputError(f"{type(user).__name__} needs the attack's images; leave keep_images at True.")
+
+
+def check_targeted(attack: Attack, user: Job) -> None:
+    if attack.goal == "untargeted":
+        raise InputError(f"{type(user).__name__} needs the attack's targets; give it another goal than 'untargeted'.")
+
+
+@dataclass(frozen=True)
+class Outcome(Table):
+    """An `attack`'s label, source, target and prediction for each image, without the images themselves."""
+
+    attack: Attack
+
+    def compute(self, work: Work) -> Result:
+        return {name: column for name, column in work.get(self.attack).items() if name != "images"}
+
+    def in_words(self) -> str:
+        return f"outcome of {self.attack.in_words()}"
+
+    def estimate_cost(self, device: torch.device) -> Cost | None:
+        return TRIFLE
+
+
+@dataclass(frozen=True)
+class Calibration(Job):
+    """The "temperature" that calibrates an `ensemble` on held-out `data`, with its accuracy and mean confidence."""
+
+    ensemble: Ensemble
+    data: Data
+
+    def compute(self, work: Work) -> Result:
+        images, labels, _ = work.get(self.data)
+        outputs, labels = [logits(work.get(member), images).cpu().double() for member in self.ensemble], labels.cpu()
+        temperature = fit_temperature(outputs, labels)
+        before, after = (log_mean_softmax([each / t for each in outputs]).exp().max(1) for t in (1, temperature))
+        shares = {
+            "accuracy": before.indices == labels,
+            "confidence_before": before.values,
+            "confidence_after": after.values,
+        }
+        return {"temperature": temperature} | {name: 100 * each.double().mean().item() for name, each in shares.items()}
+
+    def in_words(self) -> str:
+        return f"temperature of {len(self.ensemble)} networks like {self.ensemble[0].in_words()}"
+
+    def estimate_cost(self, device: torch.device) -> Cost | None:
+        return passes(self.ensemble[0], self.data, FORWARD * len(self.ensemble), device)
+
+
+@dataclass(frozen=True)
+class Composition(Table):
+    """An `attack`'s outcome with its "js_delta", which is missing where the prediction did not change.
+
+    The `ensemble` judges, at the temperature of `calibration` if there is one. ρ comes from the `reference` images.
+    """
+
+    attack: Attack
+    ensemble: Ensemble
+    reference: Data
+    calibration: Calibration | None = None
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        check_has_images(self.attack, self)
+        _check_apart(self.attack.model, self.ensemble)
+
+    def compute(self, work: Work) -> Result:
+        columns, clean = work.get(self.attack), work.get(self.attack.data).images.cpu()
+        adversarial = columns.pop("images")
+        before, after = columns["source"], columns["prediction"]
+        members = [work.get(member) for member in self.ensemble]
+        temperature = work.get(self.calibration)["temperature"] if self.calibration else 1
+        metric = JSDelta(members, *work.get(self.reference)[:2], temperature=temperature)
+        changed = before != after
+        values = torch.full(changed.shape, torch.nan, dtype=torch.float64)
+        values[changed] = metric(clean[changed], before[changed], adversarial[changed], after[changed])
+        return {**columns, "js_delta": values, "ensemble_prediction": metric.probabilities(adversarial).argmax(1)}
+
+    def open(self, result: Result, work: Work) -> pd.DataFrame:
+        return super().open(result, work).assign(goal=self.attack.goal)  # tables name their accuracy by it
+
+    def in_words(self) -> str:
+        judges = f"{len(self.ensemble)} calibrated" if self.calibration else len(self.ensemble)
+        return f"JS_Δ by {judges} judges of {self.attack.in_words()}"
+
+    def estimate_cost(self, device: torch.device) -> Cost | None:
+        return passes(self.attack.model, self.attack.data, 4 * FORWARD * len(self.ensemble), device)
+
+
+@dataclass(frozen=True)
+class Invariance(Table):
+    """How often an `attack`'s samples and their sources keep their answers in `draws` of `augmentation` (Table 1)."""
+
+    attack: Attack
+    augmentation: Augmentation
+    draws: Count
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        check_has_images(self.attack, self)
+        check_targeted(self.attack, self)
+
+    def compute(self, work: Work) -> Result:
+        model, attack = work.get(self.attack.model), work.get(self.attack)
+        sources = work.get(self.attack.data).images.cpu()
+
+        def answers(images: torch.Tensor) -> torch.Tensor:
+            return torch.stack([logits(model, augment(images, self.augmentation)).argmax(1) for _ in range(self.draws)])
+
+        with seeded(self.attack.seed):
+            adversarial = answers(attack["images"])
+            clean = answers(sources)
+        return {
+            "target": (attack["prediction"] == attack["target"]).double(),
+            "source": (attack["prediction"] == attack["source"]).double(),
+            "augmented_target": (adversarial == attack["target"]).double().mean(0),
+            "augmented_source": (adversarial == attack["source"]).double().mean(0),
+            "clean_augmented_source": (clean == attack["source"]).double().mean(0),
+        }
+
+    def in_words(self) -> str:
+        return f"invariance of {self.attack.in_words()}"
+
+    def estimate_cost(self, device: torch.device) -> Cost | None:
+        return passes(self.attack.model, self.attack.data, 2 * FORWARD * self.draws, device)
+
+
+@dataclass(frozen=True)
+class Sharpness(Table):
+    """The loss around each sample of an `attack` (of its new class) and each clean image (of its true class).
+
+    Its rise, and the drop of the margin, are means over `draws` random points within twice the `radius`.
+    """
+
+    attack: Attack
+    radius: NonNegative
+    draws: Count
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        check_has_images(self.attack, self)
+
+    def compute(self, work: Work) -> Result:
+        model, attack, clean = work.get(self.attack.model), work.get(self.attack), work.get(self.attack.data)
+        settings = self.radius, self.draws, self.attack.seed
+        around_clean = sharpness(model, clean.images, clean.labels, *settings)
+        around_adversarial = sharpness(model, attack["images"], attack["prediction"], *settings)
+        return around_adversarial | {f"clean_{name}": column for name, column in around_clean.items()}
+
+    def in_words(self) -> str:
+        return f"sharpness around {self.attack.in_words()}"
+
+    def estimate_cost(self, device: torch.device) -> Cost | None:
+        return passes(self.attack.model, self.attack.data, 2 * FORWARD * self.draws, device)
+
+
+@dataclass(frozen=True)
+class FeatureDistance(Table):
+    """ε_f: the smallest perturbation in `norm` that fools the `model` along its `ensemble`'s gradients (Table 5).
+
+    FMN takes `steps` steps. Each image of `data` gets a "distance", and whether it was "correct" to begin with.
+    """
+
+    model: Network
+    ensemble: Ensemble
+    data: Data
+    norm: Norm
+    steps: Count
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        _check_apart(self.model, self.ensemble)
+
+    def compute(self, work: Work) -> Result:
+        model, (images, labels, _) = work.get(self.model), work.get(self.data)
+        members = [work.get(member) for member in self.ensemble]
+
+        def attack(span: slice) -> Result:
+            result = fmn(model, images[span], labels[span], norm=self.norm, steps=self.steps, gradients_from=members)
+            return {"distance": result.distance}
+
+        return {"correct": logits(model, images).argmax(1) == labels, **work.in_chunks(len(images), attack)}
+
+    def in_words(self) -> str:
+        return f"ε_f in {self.norm} of {self.data.in_words()} for {self.model.in_words()}"
+
+    def estimate_cost(self, device: torch.device) -> Cost | None:
+        return passes(self.model, self.data, self.steps * (FORWARD + GRADIENT * len(self.ensemble)), device)

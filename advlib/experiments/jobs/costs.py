@@ -1,0 +1,46 @@
+"""What the jobs' estimates rest on. They are rough: expect to be within a factor of two."""
+
+import time
+from functools import cache
+from itertools import pairwise
+from typing import NamedTuple
+
+import torch
+
+from advlib.models import build_model
+from advlib.store import Cost
+from advlib.training import Recipe, run_epochs
+
+# Training and test images, by the official sizes, so that nothing has to be downloaded.
+SIZES = {"digits": (1297, 500), "cifar10": (50_000, 10_000), "cifar100": (50_000, 10_000), "svhn": (73_257, 26_032)}
+# What each kind of pass over an image costs, in training steps.
+GRADIENT, FORWARD = 0.7, 0.35
+# About how many gradients a search takes per image, where its options do not say.
+SEARCH_GRADIENTS = {"auto": 20, "fgsm": 6, "pgd": 50, "bim": 50, "jsma": 40}
+TRIFLE = Cost(0.05, 2**15)
+
+
+class Shape(NamedTuple):
+    """Of a set of images: how many, and the channels, height and width of one."""
+
+    images: int
+    image: tuple[int, int, int]
+
+    def limited(self, limit: int | None) -> "Shape":
+        return self._replace(images=min(self.images, limit or self.images))
+
+    @property
+    def values(self) -> int:
+        return self.images * torch.Size(self.image).numel()
+
+
+@cache
+def training_step(architecture: str, image: tuple[int, ...], device: torch.device) -> Cost:
+    """The time that training takes per image, and the size of the weights."""
+    model = build_model(architecture, channels=image[0], device=device)
+    size = sum(tensor.nbytes for tensor in model.state_dict().values())
+    count = 128 if device.type != "cpu" or size < 2**22 else 4
+    images, labels = torch.zeros(count, *image), torch.zeros(count, dtype=torch.long)
+    recipe = Recipe(epochs=12 if size < 2**22 else 3, learning_rate=1e-9)  # the best of many outlasts a busy moment
+    times = [time.perf_counter() for _ in run_epochs(model, images, labels, recipe, 0)]
+    return Cost(min(after - before for before, after in pairwise(times)) / count, size)

@@ -1,0 +1,246 @@
+"""`advlib run`: compute the notebooks' jobs, execute the notebooks with papermill, and collect what they report."""
+
+import logging
+import os
+import statistics
+import sys
+import tempfile
+import time
+import traceback
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import AbstractContextManager, chdir, contextmanager
+from datetime import UTC, datetime
+from pathlib import Path
+from typing import Any
+
+import nbformat
+import papermill
+from nbformat import NotebookNode
+from traitlets.config import Config
+
+from advlib._engine.progress import progress
+from advlib.errors import InputError
+from advlib.experiments.profiles import Profile
+from advlib.running import report
+from advlib.running.cells import in_brief
+from advlib.running.folder import ResultFolder, choose_folder
+from advlib.running.steps import Step, plan_steps
+from advlib.store import Node, Store, in_order, resolve
+from advlib.store.fingerprint import is_followed, is_installed
+from advlib.store.syntax import PACKAGE
+from advlib.units import duration, in_bytes
+
+QUIET_SECONDS = 60  # between lines of progress in a log file
+
+Connect = Callable[[Store], AbstractContextManager[Any]]  # gives a Dask client
+
+
+@contextmanager
+def working_in_other_folders() -> Iterator[None]:
+    """Each notebook runs in its own folder. It still gets this advlib, store and data, and the modules beside it."""
+    environment, search_path = dict(os.environ), list(sys.path)
+    for name in ("ADVLIB_CACHE", "ADVLIB_DATA"):
+        if os.environ.get(name):
+            os.environ[name] = str(Path(os.environ[name]).expanduser().absolute())
+    packages = [Path(each).absolute() for each in os.environ.get("PYTHONPATH", "").split(os.pathsep) if each]
+    if not is_installed(str(PACKAGE)):
+        packages.insert(0, PACKAGE.parent)
+    if packages:
+        os.environ["PYTHONPATH"] = os.pathsep.join(map(str, packages))
+    sys.path.append("")  # whichever folder is current
+    try:
+        yield
+    finally:
+        sys.path[:] = search_path
+        os.environ.clear()
+        os.environ.update(environment)
+
+
+class Batch:
+    """The work of one command. Make it, and use it, while `working_in_other_folders`."""
+
+    def __init__(self, notebooks: Sequence[str], profile: str | None, changes: Sequence[str]) -> None:
+        self.name, self.was_given_settings = Path(profile or "demo").stem, bool(profile or changes)
+        self.steps = plan_steps(notebooks, profile, changes)
+        self.device_name = next((step.profile.device for step in self.steps if step.profile), "auto")
+        self.store = Store(device=self.device_name)
+        declared = []
+        for step in self.steps:
+            with chdir(step.source.parent):
+                declared += resolve(step.jobs or [])
+        self.nodes = in_order(declared)
+
+    def _outlook(self, todo: Sequence[Node]) -> str:
+        costs = [node.job.estimate_cost(self.store.device) for node in todo]
+        known = [cost for cost in costs if cost]
+        seconds, size = sum(cost.seconds for cost in known), sum(cost.bytes for cost in known)
+        needed = f"about {duration(seconds)} on {self.store.device}, and {in_bytes(size)} of disk"
+        if len(known) < len(costs):
+            needed += f", without {len(costs) - len(known)} of unknown cost"
+        return f"{len(todo)} of {len(self.nodes)} jobs to do: {needed}."
+
+    def dry_run(self) -> None:
+        todo = self.store.missing(self.nodes)
+        for node in self.nodes:
+            state = "cached"
+            if node in todo:
+                cost = node.job.estimate_cost(self.store.device)
+                state = f"{duration(cost.seconds)} {in_bytes(cost.bytes):>7}" if cost else "unknown"
+            print(f"{state:>16}  {type(node.job).__name__:15}  {node.job.in_words()}")
+        for name in dict.fromkeys(
+            step.source.stem for step in self.steps if step.jobs is None and not step.is_scoreboard
+        ):
+            print(f"Not listed: the work of {name}, which has no cell tagged jobs before it computes.")
+        print(self._outlook(todo))
+
+    def run(self, out: Path | None, connect: Connect | None = None) -> None:
+        for node in self.nodes:
+            with chdir(node.folder):
+                node.job.files()  # missing data stops the run now, not hours in
+        self._check_folders(out)
+        about = report.provenance(self.store.device)
+        todo = self.store.missing(self.nodes)
+        if todo:
+            print(self._outlook(todo), flush=True)
+            with _naming_users_errors():
+                self._compute(todo, connect)
+
+        folders: dict[Path, ResultFolder] = {}
+        for number, step in enumerate(self.steps, 1):
+            started = time.perf_counter()
+            folder = self._execute(step, out, about)
+            folders[folder.path] = folder
+            print(f"[{number}/{len(self.steps)}] {step.path} ({time.perf_counter() - started:.0f} s)", flush=True)
+        for path, folder in folders.items():
+            paragraphs = report.summary(list(folder.records.values()))
+            print("", *paragraphs, f"Report: {(path / 'index.html').resolve()}", sep="\n\n")
+
+    def _folder(self, step: Step, out: Path | None) -> ResultFolder:
+        name = step.origin.name if step.origin and step.origin.name else self.name
+        together = [each.path for each in self.steps if _same_settings(each, step)]
+        return choose_folder(out, name, step.origin, together)
+
+    def _check_folders(self, out: Path | None) -> None:
+        settled = [step for step in self.steps if step.origin]
+        for step in settled:
+            if out and not _same_settings(step, settled[0]):
+                names = f"{settled[0].source.stem} and {step.source.stem}"
+                raise InputError(f"{names} have different settings; run them apart, or leave --out out.")
+        for step in self.steps:
+            folder = self._folder(step, out)
+            if (folder.path / step.path).resolve() == step.source.resolve():
+                raise InputError(f"The result would replace the notebook {step.source}; choose another --out.")
+        for step in settled or self.steps:
+            self._folder(step, out).path.mkdir(parents=True, exist_ok=True)
+
+    def _compute(self, todo: Sequence[Node], connect: Connect | None) -> None:
+        if connect:
+            from advlib.store.cluster import compute
+
+            with connect(self.store) as client:
+                self._follow(todo, compute(client, todo, self.store, self.device_name))
+        else:
+            self._follow(todo, self._compute_here(todo))
+
+    def _compute_here(self, todo: Sequence[Node]) -> Iterator[Node]:
+        for node in todo:
+            self.store.ensure(node)
+            yield node
+
+    def _follow(self, todo: Sequence[Node], finished: Iterable[Node]) -> None:
+        """A bar in a terminal and a line a minute elsewhere, with the jobs weighed by their estimates."""
+        costs = {node: node.job.estimate_cost(self.store.device) for node in todo}
+        typical = statistics.fmean([cost.seconds for cost in costs.values() if cost] or [1])
+        weights = {node: max(cost.seconds if cost else typical, 1e-3) for node, cost in costs.items()}
+        total, done, started = sum(weights.values()), 0.0, time.monotonic()
+        spoke, style = started, "{l_bar}{bar}| {elapsed}, {remaining} left{postfix}"
+        with progress(None, "jobs", total=total, bar_format=style) as bar:
+            for count, node in enumerate(finished, 1):
+                done, now = done + weights[node], time.monotonic()
+                bar.set_postfix_str(f"{count} of {len(todo)}", refresh=False)
+                bar.update(min(weights[node], total - bar.n))
+                if bar.disable and now - spoke > QUIET_SECONDS:
+                    spoke, left = now, (now - started) * (total - done) / done
+                    print(f"{count} of {len(todo)} jobs done; about {duration(left)} left.", flush=True)
+
+    def _execute(self, step: Step, out: Path | None, about: dict[str, str]) -> ResultFolder:
+        place = self._folder(step, out).path if step.is_scoreboard else step.source.parent
+        place.mkdir(parents=True, exist_ok=True)
+        notebook, failure = _execute_in_kernel(step, place)
+        reported = report.reported(notebook)
+        if reported:
+            first = reported[0]
+            step.note_use(first["name"], first["changes"], Profile.model_validate_json(first["settings"]))
+            if first["name"] and self.was_given_settings:
+                print(f"{step.source.stem} names its own profile in advlib.start, so --profile and --set miss it.")
+        origin = step.origin if reported else None
+        if origin and step.profile:
+            about = {"profile": " ".join([origin.name, *origin.changes]), "seed": str(step.profile.seed)} | about
+        about = about | {"finished": datetime.now(UTC).strftime("%Y-%m-%d %H:%M UTC")}
+
+        while True:  # another run may take the folder between choosing it and locking it
+            chosen = self._folder(step, out)
+            with chosen.lock():
+                folder = self._folder(step, out)
+                if folder.path != chosen.path:
+                    continue
+                if failure:
+                    raise InputError(f"{step.source.stem} {failure}; see {folder.add_failure(step.path, notebook)}.")
+                folder.add(step.path, notebook, origin, about)
+                return folder
+
+
+def _same_settings(first: Step, second: Step) -> bool:
+    return (first.origin and first.origin.settings) == (second.origin and second.origin.settings)
+
+
+def _execute_in_kernel(step: Step, folder: Path) -> tuple[NotebookNode, str | None]:
+    """The executed notebook, and what went wrong if anything did."""
+    logging.getLogger("papermill").setLevel(logging.CRITICAL)
+    failure = None
+    with tempfile.TemporaryDirectory() as scratch:
+        path = Path(scratch, "notebook.ipynb")
+        nbformat.write(step.notebook, path)
+        try:
+            papermill.execute_notebook(
+                path,
+                path,
+                kernel_name="python3",  # this environment, which also listed and computed the jobs
+                cwd=folder,
+                progress_bar=False,
+                request_save_on_cell_execute=False,
+                config=Config(KernelManager=Config(transport_encryption="auto")),
+            )
+        except papermill.PapermillExecutionError as error:
+            failure = f"failed in cell [{error.exec_count}] ({in_brief(error.ename, error.evalue)})"
+        except RuntimeError as error:  # what nbclient and jupyter_client raise for a kernel that is gone
+            raise InputError(
+                f"The kernel of {step.source.stem} stopped ({str(error).rstrip('.')}), perhaps for lack of memory; "
+                "finished jobs are stored, and the same command resumes."
+            ) from None
+        notebook = nbformat.read(path, 4)
+    for name in ("input_path", "output_path"):
+        notebook.metadata.papermill.pop(name, None)
+    return notebook, failure
+
+
+@contextmanager
+def _naming_users_errors() -> Iterator[None]:
+    """An error in a user's job is one sentence with their line. One in advlib keeps its traceback."""
+    try:
+        yield
+    except InputError:
+        raise
+    except Exception as error:
+        frames = [(frame, line) for frame, line in traceback.walk_tb(error.__traceback__) if _is_users(frame)]
+        if not frames:
+            raise
+        place = traceback.StackSummary.extract(iter(frames))[-1]
+        cause = in_brief(type(error).__name__, error)
+        line = f", at `{place.line}`" if place.line else ""  # a worker does not have the notebook's text
+        raise InputError(f"A job failed in {place.name}{line} ({cause}).") from error
+
+
+def _is_users(frame: Any) -> bool:
+    module = frame.f_globals.get("__name__") or ""
+    return is_followed(module) and module.partition(".")[0] != "advlib"
