@@ -24,6 +24,11 @@ def check_images(images: Any, name: str = "images") -> Tensor:
     """`images` as a tensor of floats in [0, 1] and shape (N, C, H, W), or an error that calls them `name`."""
     images = as_tensor(images, name)
     shape = tuple(images.shape)
+    if images.ndim == 2:
+        raise InputError(
+            f"{name} have shape {shape}, not (N, C, H, W); pass {name}[None, None] for one image, "
+            f"or for a table {name}[:, None, None] and begin the model with nn.Flatten()."
+        )
     if images.ndim != 4:
         raise InputError(f"{name} have shape {shape}, not (N, C, H, W); for a single image pass image[None].")
     if shape[1] > 4 and shape[3] in (1, 3, 4):
@@ -37,7 +42,7 @@ def check_images(images: Any, name: str = "images") -> Tensor:
         if low < 0 or high > 1:
             fix = "undo the normalisation and make it the model's first layer"
             if low > -0.2 and high < 1.2:
-                fix = f"pass {name}.clamp(0, 1)"
+                fix = f"pass {name}.clamp(0, 1)" if name.isidentifier() else "end with clamp(0, 1)"
             elif low >= 0:
                 fix = "divide them by 255"
             raise InputError(f"{name} run from {low:.7g} to {high:.7g}, not within [0, 1]; {fix}.")

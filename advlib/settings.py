@@ -1,6 +1,7 @@
 """The base of every group of settings: frozen, validated, and read as people type it."""
 
 from collections.abc import Mapping
+from pathlib import Path
 from typing import Annotated, Any, Self
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, model_validator
@@ -33,7 +34,7 @@ def _pixel_units(value: Any) -> Any:
 
 def as_list(value: Any) -> Any:
     """A list may be typed without brackets, as in `1/255, 3/255`."""
-    if isinstance(value, str):
+    if isinstance(value, str) and not Path(value).is_absolute():  # a path may have a comma in it
         return [part.strip() for part in value.split(",")]
     return value if isinstance(value, list | tuple) else [value]
 
@@ -83,4 +84,4 @@ class Settings(BaseModel):
 
     def changed(self, **values: Any) -> Self:
         """A validated copy with these values replaced."""
-        return self.parse(surviving(self.model_dump(), values) | values)
+        return self.parse(surviving(dict(self), values) | values)

@@ -25,8 +25,13 @@ def accuracy_table(predictions: pd.DataFrame, by: str) -> pd.DataFrame:
     )
 
 
-def composition_table(samples: pd.DataFrame, untargeted: pd.DataFrame | None = None) -> pd.DataFrame:
-    """One model's row per budget, as in paper A's Table 2. Bug shares are of the samples whose prediction changed."""
+def composition_table(
+    samples: pd.DataFrame, untargeted: pd.DataFrame | None = None, bug_below: float = 0.1
+) -> pd.DataFrame:
+    """One model's row per budget, as in paper A's Table 2. Bug shares are of the samples whose prediction changed.
+
+    They are given below each of the paper's thresholds, and below `bug_below`.
+    """
     goals = set(samples.get("goal", ["other class"]))
     accuracy = "random_target_accuracy" if goals <= {"other class", "any class"} else "attacked_accuracy"
     rows = []
@@ -34,21 +39,26 @@ def composition_table(samples: pd.DataFrame, untargeted: pd.DataFrame | None = N
         if "image" in group and group.image.duplicated().any():
             raise InputError("The samples hold an image twice at one budget; select one network and one attack first.")
         row = {"eps": eps, "n_images": len(group)}
+        if set(group.get("norm", ())) == {"l2"}:
+            row["norm"] = "l2"
         row |= percent(group.prediction == group.label).columns(accuracy)
         if untargeted is not None:
             outcome = untargeted[untargeted.eps == eps]
             row |= percent(outcome.prediction == outcome.label).columns("untargeted_accuracy")
         changed = group.js_delta.dropna()
         row["n_changed"] = len(changed)
-        for beta in BETAS:
+        for beta in sorted({*BETAS, bug_below}):
             row |= percent(changed < beta).columns(f"below_{beta}")
         rows.append(row)
     return pd.DataFrame(rows)
 
 
-def composition_by_seed(samples: pd.DataFrame) -> pd.DataFrame:
+def composition_by_seed(samples: pd.DataFrame, bug_below: float = 0.1) -> pd.DataFrame:
     """The same rows for every recipe and every attacked seed."""
-    tables = {key: composition_table(group) for key, group in samples.groupby(["recipe", "seed"], sort=False)}
+    tables = {
+        key: composition_table(group, bug_below=bug_below)
+        for key, group in samples.groupby(["recipe", "seed"], sort=False)
+    }
     return pd.concat(tables, names=["recipe", "seed"]).reset_index(["recipe", "seed"]).reset_index(drop=True)
 
 
@@ -100,8 +110,9 @@ def correlations_with_fgsm(sizes: pd.DataFrame) -> dict[tuple[str, str], Estimat
     """By attack and model, from a row for each model, attack and image."""
     distances = {key: rows.distance.to_numpy() for key, rows in sizes.groupby(["attack", "model"])}
     return {
-        (title, model): bootstrap(spearman, distances["fgsm", model], distances[attack, model])
-        for attack, title in list(ATTACKS.items())[1:]
+        (ATTACKS.get(attack, attack), model): bootstrap(spearman, distances["fgsm", model], distances[attack, model])
+        for attack in sizes.attack.unique()
+        if attack != "fgsm"
         for model in sizes.model.unique()
     }
 

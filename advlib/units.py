@@ -10,6 +10,10 @@ def in_255ths(eps: float) -> str:
     return f"{eps * 255:.3g}/255"
 
 
+def as_budget(eps: float, norm: str) -> str:
+    return in_255ths(eps) if norm == "linf" else f"{eps:.3g} in L2"
+
+
 def number(value: Any, decimals: int = 3) -> str:
     if not isinstance(value, float):
         return str(value)

@@ -10,7 +10,7 @@ from advlib.store import keys
 from advlib.store.fingerprint import fingerprint, methods_fingerprint
 from advlib.training import Adversary, Augmentation, Recipe
 
-KINDS = [kind for kind in map(vars(jobs).get, jobs.__all__) if "compute" in vars(kind)]
+KINDS = [kind for kind in map(vars(jobs).get, jobs.__all__) if "__dataclass_fields__" in vars(kind)]
 SETTINGS = [Recipe, Adversary, Augmentation]
 
 

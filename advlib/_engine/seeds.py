@@ -1,5 +1,6 @@
 """Randomness that can be repeated."""
 
+import random
 from collections.abc import Iterator
 from contextlib import contextmanager
 
@@ -22,11 +23,18 @@ def seeded_order(count: int, seed: int) -> torch.Tensor:
 
 @contextmanager
 def seeded(seed: int, device: torch.device | None = None) -> Iterator[None]:
-    """Seed torch's global generators inside the block, and put them back afterwards."""
+    """Seed the global generators inside the block, and put them back afterwards. A user's code may use any of them."""
     accelerators = [device] if device and device.type != "cpu" else []
     with torch.random.fork_rng(accelerators, device_type=accelerators[0].type if accelerators else "cuda"):
         torch.default_generator.manual_seed(int(seed))
         for accelerator in accelerators:
             state = torch.Generator(accelerator).manual_seed(seed).get_state()
             torch.get_device_module(accelerator).set_rng_state(state, accelerator)
-        yield
+        python_state, numpy_state = random.getstate(), np.random.get_state()
+        random.seed(int(seed))
+        np.random.seed(int(seed) % 2**32)
+        try:
+            yield
+        finally:
+            random.setstate(python_state)
+            np.random.set_state(numpy_state)

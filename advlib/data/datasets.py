@@ -18,6 +18,7 @@ from platformdirs import user_cache_path
 from torch import Tensor
 
 from advlib._engine.devices import pick_device
+from advlib.data.own import open_dataset
 from advlib.errors import InputError, unknown
 
 
@@ -61,19 +62,40 @@ Arrays = tuple[np.ndarray, np.ndarray, list[str] | None]  # NCHW bytes, labels, 
 
 
 def load_dataset(
-    name: str, split: str, root: str | Path | None = None, *, device: str | torch.device | None = None
+    name: str | Path, split: str, root: str | Path | None = None, *, device: str | torch.device | None = None
 ) -> tuple[Tensor, Tensor]:
     """Float NCHW images in [0, 1] and their labels, on `device`.
 
-    `name` is one of DATASETS, `split` is "train" or "test", and `root` defaults to ADVLIB_DATA.
+    Args:
+        name: One of DATASETS, a folder of class folders with or without train/ and test/, or an .npz file.
+        split: "train" or "test". Data that is not split has a fixed fifth of each class for testing.
+        root: Where the built-in sets lie; by default, ADVLIB_DATA.
     """
-    device = pick_device(device)
-    images, labels, _ = read_split(name, split, root)
+    device, path = pick_device(device), Path(name).expanduser()
+    if name not in DATASETS and (path.exists() or path.suffix or path.name != name):
+        _check_split(split)
+        own = getattr(open_dataset(path), split)
+        return as_floats(own.read(torch.arange(len(own.labels))), device), own.labels.to(device)
+    images, labels, _ = read_split(str(name), split, root)
     return as_floats(images, device), labels.to(device)
 
 
 def as_floats(images: Tensor, device: torch.device) -> Tensor:
-    return images.to(device).float().div_(255)
+    return images.to(device) if images.is_floating_point() else images.to(device).float().div_(255)
+
+
+def data_root(root: str | Path | None = None) -> Path:
+    return Path(root or os.environ.get("ADVLIB_DATA") or user_cache_path("advlib") / "data").expanduser()
+
+
+def _check_split(split: str) -> None:
+    if split not in ("train", "test"):
+        raise unknown("split", split, ["train", "test"])
+
+
+def mended_names(dataset: str, classes: list[str]) -> list[str]:
+    """Hugging Face's CIFAR-100 misspells one class."""
+    return ["crab" if dataset == "cifar100" and name == "cra" else name for name in classes]
 
 
 def read_split(name: str, split: str, root: str | Path | None = None) -> Split:
@@ -84,7 +106,7 @@ def read_split(name: str, split: str, root: str | Path | None = None) -> Split:
     images = torch.from_numpy(np.concatenate(pixel_parts))
     labels = torch.from_numpy(np.concatenate(label_parts))
     numbers = [str(n) for n in range(SOURCES[name].classes if files else 10)]
-    return Split(images.contiguous(), labels.long(), name_parts[0] or numbers)
+    return Split(images.contiguous(), labels.long(), mended_names(name, name_parts[0] or numbers))
 
 
 def check_dataset(name: str) -> None:
@@ -99,11 +121,10 @@ def check_dataset(name: str) -> None:
 def locate(name: str, split: str, root: str | Path | None = None) -> list[Path]:
     """The files of a split, downloaded if there is no local copy. Digits ship with scikit-learn and have none."""
     check_dataset(name)
-    if split not in ("train", "test"):
-        raise unknown("split", split, ["train", "test"])
+    _check_split(split)
     if name == "digits":
         return []
-    root = Path(root or os.environ.get("ADVLIB_DATA") or user_cache_path("advlib") / "data").expanduser()
+    root = data_root(root)
     if shards := sorted((root / name).glob(f"{split}-*.parquet")):
         totals = {int(found[1]) for shard in shards if (found := re.search(r"-of-(\d+)", shard.name))}
         if totals - {len(shards)}:

@@ -66,6 +66,7 @@ def _budget_slider(description: str, eps: float, top: float) -> widgets.FloatSli
 
 def _show(axis: Axes, images: Tensor, title: str, columns: int = 1, rows: int = 1) -> None:
     """Images as one tiled picture, which draws much faster than an axis for each."""
+    images = plots.visible(images)
     _, channels, height, width = images.shape
     tiles = torch.ones(rows * columns, channels, height + 1, width + 1)
     tiles[: len(images), :, :height, :width] = images[: len(tiles)].cpu()

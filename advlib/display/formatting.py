@@ -5,7 +5,7 @@ from typing import Any
 import jinja2
 import pandas as pd
 
-from advlib.units import in_255ths, number, with_interval
+from advlib.units import as_budget, number, with_interval
 
 DATASET_TITLES = {"digits": "digits", "cifar10": "CIFAR-10", "cifar100": "CIFAR-100", "svhn": "SVHN"}
 
@@ -38,7 +38,8 @@ def readable(table: pd.DataFrame) -> pd.DataFrame:
         is_percent = name.startswith("below_") or (column.dtype.kind == "f" and column.abs().max() > 5)
         decimals = 1 if is_percent or name.endswith(("accuracy", "prevalence", "%")) else 3
         if name == "eps":
-            columns[name] = [in_255ths(value) for value in column]
+            norms = table.get("norm", ["linf"] * len(table))
+            columns[name] = [as_budget(value, norm) for value, norm in zip(column, norms, strict=True)]
         elif f"{name}_low" in table:
             rows = zip(column, table[f"{name}_low"], table[f"{name}_high"], strict=True)
             columns[name] = [with_interval(value, low, high, decimals) for value, low, high in rows]

@@ -17,7 +17,7 @@ from torch import Tensor
 from advlib.attacks.descent import length, per_image
 from advlib.display.formatting import DATASET_TITLES
 from advlib.experiments.published import published_table
-from advlib.units import in_255ths
+from advlib.units import as_budget
 
 JS_DELTA = r"$JS_\Delta$"
 BLUE, ORANGE, GREEN, RED, PURPLE, *_ = sns.color_palette("colorblind")
@@ -62,6 +62,11 @@ def amplified(perturbations: Tensor) -> Tensor:
     return 0.5 + perturbations / per_image(2 * length(perturbations, "linf").clamp_min(1e-12))
 
 
+def visible(images: Tensor) -> Tensor:
+    """What a screen can show of `images` with any number of channels: the first three, or else the first."""
+    return images[..., : 3 if images.shape[-3] >= 3 else 1, :, :]
+
+
 def gallery(
     rows: Mapping[str, Tensor], captions: Mapping[str, Sequence[str]] | None = None, size: float = 1.15
 ) -> None:
@@ -75,7 +80,9 @@ def gallery(
         for axis in axes:
             axis.set(xticks=[], yticks=[], frame_on=False)
         for axis, image in zip(axes, images, strict=False):
-            axis.imshow(image.permute(1, 2, 0).cpu().numpy(), cmap="gray", vmin=0, vmax=1, interpolation="nearest")
+            axis.imshow(
+                visible(image).permute(1, 2, 0).cpu().numpy(), cmap="gray", vmin=0, vmax=1, interpolation="nearest"
+            )
         for axis, text in zip(axes, captions.get(name, ()), strict=False):
             axis.set_xlabel(text, fontsize=9, parse_math=False)
         axes[0].set_ylabel(name, rotation=0, ha="right", va="center")
@@ -96,24 +103,29 @@ def style_of(recipe: str) -> tuple[str, object, str]:
     return RECIPES.get(recipe, (recipe, GREY, ""))
 
 
-def js_histograms(samples: pd.DataFrame, recipe: str) -> None:
+def _norm_of(rows: pd.DataFrame) -> str:
+    return next(iter(rows.get("norm", ())), "linf")
+
+
+def js_histograms(samples: pd.DataFrame, recipe: str, bug_below: float = 0.1) -> None:
     """One histogram for each budget, from the gathered `samples` of one `recipe` and the first attacked seed."""
     budgets = samples[(samples.recipe == recipe) & (samples.seed == 0)].groupby("eps").js_delta
     top = max(1.5, np.ceil(2 * np.nan_to_num(budgets.quantile(0.95).max())) / 2)
     for axis, (eps, values) in zip(subplots(len(budgets), 2.7, 2.7, sharey=True), budgets, strict=True):
-        js_histogram(axis, values, style_of(recipe)[1], top)
-        axis.set_title(f"ε = {in_255ths(eps)}, n = {values.count()}")
+        js_histogram(axis, values, style_of(recipe)[1], top, bug_below)
+        axis.set_title(f"ε = {as_budget(eps, _norm_of(samples))}, n = {values.count()}")
 
 
-def budget_axis(axis: Axes, budgets: Sequence[float]) -> None:
-    """Make the x `axis` logarithmic, with a tick in 255ths at each of the `budgets`."""
+def budget_axis(axis: Axes, budgets: Sequence[float], norm: str = "linf") -> None:
+    """Make the x `axis` logarithmic, with a tick at each of the `budgets` in this `norm`."""
     ticks = sorted(set(budgets))
-    axis.set(xscale="log", xlabel="budget ε, in 255ths")
-    axis.set_xticks(ticks, [f"{eps * 255:.3g}" for eps in ticks])
+    scale, unit = (255, "255ths") if norm == "linf" else (1, "L2")
+    axis.set(xscale="log", xlabel=f"budget ε, in {unit}")
+    axis.set_xticks(ticks, [f"{eps * scale:.3g}" for eps in ticks])
     axis.xaxis.set_minor_locator(NullLocator())
 
 
-def bug_shares(by_seed: pd.DataFrame, dataset: str) -> None:
+def bug_shares(by_seed: pd.DataFrame, dataset: str, bug_below: float = 0.1) -> None:
     """The share of bugs against the budget: a dot for each attacked seed, beside the paper's curves."""
     ours, theirs = subplots(2, sharey=True)
     budgets: list[float] = []
@@ -122,19 +134,21 @@ def bug_shares(by_seed: pd.DataFrame, dataset: str) -> None:
         label, colour, table = style_of(recipe)
         if recipe not in RECIPES:
             colour = next(spare_colours)
-        sns.lineplot(rows, x="eps", y="below_0.1", errorbar=None, color=colour, label=label, ax=ours)
-        sns.scatterplot(rows, x="eps", y="below_0.1", color=colour, alpha=0.7, ax=ours)
+        sns.lineplot(rows, x="eps", y=f"below_{bug_below}", errorbar=None, color=colour, label=label, ax=ours)
+        sns.scatterplot(rows, x="eps", y=f"below_{bug_below}", color=colour, alpha=0.7, ax=ours)
         if published := published_table(table, dataset):
             theirs.plot(published.table.eps, published.table["below_0.1"], "s--", color=colour)
-            theirs.set_title(f"Published, {DATASET_TITLES[published.dataset]}")
+            theirs.set_title(f"Published, {DATASET_TITLES[published.dataset]}, below 0.1")
             budgets += list(published.table.eps)
-    budget_axis(ours, by_seed.eps)
+    budget_axis(ours, by_seed.eps, _norm_of(by_seed))
     if budgets:
         budget_axis(theirs, budgets)
     else:
         theirs.remove()
     ours.set(
-        title=f"Measured, {DATASET_TITLES.get(dataset, dataset)}", ylabel=f"% with {JS_DELTA} < 0.1", ylim=(-2, None)
+        title=f"Measured, {DATASET_TITLES.get(dataset, dataset)}",
+        ylabel=f"% with {JS_DELTA} < {bug_below}",
+        ylim=(-2, None),
     )
 
 

@@ -49,15 +49,21 @@ class Condition:
 
 @dataclass(frozen=True)
 class Claim:
-    """A `statement` with a short `id`, and the `conditions` that would make it true."""
+    """A `statement` with a short `id`, and the `conditions` that would make it true.
+
+    Where a run cannot judge it, `not_testable` gives the reason.
+    """
 
     id: str
     statement: str
-    conditions: Sequence[Condition]
+    conditions: Sequence[Condition] = ()
+    not_testable: str = ""
 
     @property
     def verdict(self) -> str:
         """It is "held" if all the conditions are, "not held" if one is not, and otherwise "undecided"."""
+        if self.not_testable or not self.conditions:
+            return "not testable"
         verdicts = {condition.verdict for condition in self.conditions}
         if verdicts == {"held"}:
             return "held"
@@ -71,6 +77,6 @@ class Claim:
             "verdict": self.verdict,
             "claim": self.statement,
             "rule": "; ".join(rules),
-            "measured": "; ".join(each.measured for each in self.conditions),
+            "measured": self.not_testable or "; ".join(each.measured for each in self.conditions),
             "verdicts": "; ".join(each.verdict for each in self.conditions),
         }

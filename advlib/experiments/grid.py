@@ -6,7 +6,7 @@ from typing import Any
 import pandas as pd
 
 from advlib.errors import InputError
-from advlib.store import Job
+from advlib.store import Job, resolve
 
 
 class Grid:
@@ -42,6 +42,17 @@ class Grid:
         if set(labels) != set(self.names):
             raise InputError(f"This grid's labels are {', '.join(self.names)}, not {', '.join(labels)}; give those.")
         return tuple(labels[name] for name in self.names)
+
+    def check_distinct(self) -> None:
+        """Jobs that were meant to differ may come to the same work, as lambdas in a loop do."""
+        first: dict[str, tuple[Any, ...]] = {}
+        for labels, node in zip(self.jobs, resolve(self.jobs.values()), strict=True):
+            other = first.setdefault(node.key, labels)
+            if self.jobs[other] != node.job:
+                raise InputError(
+                    f"The jobs under {other} and {labels} do the same work; "
+                    "if a function reads the loop's variable, bind its value with functools.partial."
+                )
 
     def stacked(self, results: Sequence[Any]) -> pd.DataFrame:
         """The jobs' `results` as one table. A number, or a dict of numbers, is one row."""

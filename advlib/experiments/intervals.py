@@ -1,4 +1,4 @@
-"""95% intervals: Wilson's for a share, and a paired bootstrap for everything else."""
+"""95% intervals: Wilson's for a share, Student's for a mean over seeds, and a paired bootstrap for everything else."""
 
 import warnings
 from collections.abc import Callable
@@ -90,3 +90,13 @@ def difference(
         )
     estimate = bootstrap(lambda a, b: statistic(a) - statistic(b), *arrays)
     return estimate._replace(n=min(rows.image[rows[column].notna()].nunique() for rows in (first, second)))
+
+
+def over_seeds(values: ArrayLike) -> Estimate:
+    """The mean of one value for each seed, with Student's interval. Seeds without a value are left out of it and n."""
+    found = np.asarray(values, float)
+    found = found[np.isfinite(found)]
+    if len(found) < 2:
+        return Estimate(float(found[0]) if len(found) else np.nan, np.nan, np.nan, len(found))
+    reach = float(stats.t.ppf(0.975, len(found) - 1) * stats.sem(found))
+    return Estimate(float(found.mean()), float(found.mean()) - reach, float(found.mean()) + reach, len(found))

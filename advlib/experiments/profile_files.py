@@ -8,6 +8,7 @@ from typing import Any
 from advlib.data import DATASETS
 from advlib.errors import InputError, unknown
 from advlib.experiments import project
+from advlib.experiments.profile_paths import with_paths_from
 from advlib.experiments.profile_yaml import MAX_BYTES, MAX_DEPTH, parse_yaml
 from advlib.experiments.profiles import Profile
 from advlib.settings import as_list, surviving
@@ -40,14 +41,15 @@ def _read_files(path: Path, children: tuple[Path, ...] = ()) -> list[Layer]:
         raise InputError(f"{path} holds no 'name: value' lines; begin it with 'extends: demo'.")
     parent = layer.pop("extends", None)
     earlier = [] if parent is None else _read_files(find_profile(str(parent), path.parent), (*children, path))
-    return [*earlier, _nested(layer)]
+    return [*earlier, with_paths_from(path.parent, _nested(layer))]
 
 
-def _parse_change(change: str) -> Layer:
+def parse_change(change: str, folder: Path = Path()) -> Layer:
+    """A KEY=VALUE line, whose paths start at `folder`."""
     key, equals, value = str(change).partition("=")
     if not equals or not value.strip():
         raise InputError(f"The setting {change!r} has no value; write it as KEY=VALUE, such as seed=1.")
-    return _nested({key.strip(): parse_yaml(value, f"The setting {change!r:.60}")})
+    return with_paths_from(folder, _nested({key.strip(): parse_yaml(value, f"The setting {change!r:.60}")}))
 
 
 def _nested(layer: Mapping[Any, Any], above: tuple[str, ...] = (), into: Layer | None = None) -> Layer:
@@ -93,17 +95,20 @@ def _not_changed(settings: Any, changes: Layer) -> Any:
     return kept
 
 
-def load_profiles(source: str | Path | Layer, changes: Iterable[str] = (), paper: str = "a") -> list[Profile]:
+def load_profiles(source: str | Path | Layer, changes: Iterable[str | Layer] = (), paper: str = "a") -> list[Profile]:
     """One validated profile for each data set that `paper` runs on: "a", "b", "both" or "either".
 
-    `source` is a profile's name, its path, or its settings, and `changes` are KEY=VALUE lines.
+    `source` is a profile's name, its path, or its settings, and `changes` are KEY=VALUE lines, or parsed ones.
     `dataset` is a name, a list, or a list for each paper. A file's `when` section holds what changes for one data set.
     """
     if paper not in PAPERS:
         raise unknown("paper", paper, PAPERS)
-    layers = [_nested(source)] if isinstance(source, dict) else _read_files(find_profile(str(source)))
-    layers += map(_parse_change, changes)
-    sections = [_named_mappings(layer.pop("when", {})) for layer in layers]
+    if isinstance(source, dict):
+        layers = [with_paths_from(Path(), _nested(source))]
+    else:
+        layers = _read_files(find_profile(str(source)))
+    layers += [_nested(change) if isinstance(change, dict) else parse_change(change) for change in changes]
+    sections = [_checked_sections(layer.pop("when", {})) for layer in layers]
     common = reduce(_merge, layers)
     typed = common.get("dataset")
     if isinstance(typed, dict) and set(typed) != {"a", "b"}:
@@ -114,11 +119,17 @@ def load_profiles(source: str | Path | Layer, changes: Iterable[str] = (), paper
     def on(dataset: str) -> Profile:
         merged: Layer = {}
         for layer, when in zip(layers, sections, strict=True):
-            merged = _merge(_merge(merged, layer), when.get(dataset, {}))
+            merged = _merge(_merge(merged, layer), when.get(Path(dataset).stem, {}))
         return Profile.parse(merged | {"dataset": dataset})
 
-    for dataset in {name for when in sections for name in when}:
-        on(dataset)  # a mistake is named even in a section that this run does not use
+    known = {name: name for name in DATASETS} | {Path(dataset).stem: dataset for dataset in (*a, *b)}
+    if len({Path(dataset).stem for dataset in (*a, *b)}) < len({*a, *b}):
+        raise InputError("Two of the data sets have one name, so their results would mix; rename one.")
+    for name in {name for when in sections for name in when}:
+        if name not in known:
+            raise unknown("data set", name, known)
+        if known[name] in (*a, *b) or all(dataset in DATASETS for dataset in (*a, *b)):
+            on(known[name])  # a mistake is named even in a section that this run does not use
     return [on(dataset) for dataset in dict.fromkeys(chosen)]
 
 
@@ -127,10 +138,7 @@ def _datasets(settings: Layer, typed: Any) -> list[str]:
     return [Profile.parse(settings | ({"dataset": name} if name else {})).dataset for name in names]
 
 
-def _named_mappings(when: Any) -> dict[str, Layer]:
+def _checked_sections(when: Any) -> dict[str, Layer]:
     if not isinstance(when, dict) or not all(isinstance(section, dict) for section in when.values()):
         raise InputError("when must hold settings under the name of a data set, as in when.svhn.a.steps.")
-    for dataset in when:
-        if dataset not in DATASETS:
-            raise unknown("data set", dataset, DATASETS)
     return when

@@ -1,18 +1,47 @@
 """The jobs that most notebooks of a paper share, with a profile's settings filled in. Nothing here computes."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
-from typing import Any, Literal
+from pathlib import Path
+from typing import Any, Literal, get_args
 
 from advlib._engine.seeds import mix_seeds
+from advlib._engine.user_code import load_function, name_of, named_by
 from advlib.attackability import KINDS
-from advlib.errors import unknown
+from advlib.data import DATASETS
+from advlib.data.own import open_dataset
+from advlib.errors import InputError, unknown
 from advlib.experiments.grid import Grid
-from advlib.experiments.jobs import Attack, Data, Distances, Fit, FitDetector, Images, Matched, Network, Threshold
+from advlib.experiments.jobs import (
+    Attack,
+    Data,
+    Distances,
+    Fit,
+    FitDetector,
+    FitOwn,
+    Given,
+    Images,
+    Matched,
+    Network,
+    OwnDistances,
+    OwnImages,
+    Threshold,
+)
+from advlib.experiments.jobs.common import Part, split_of
+from advlib.experiments.jobs.costs import Shape
 from advlib.experiments.jobs.detection import Method
+from advlib.experiments.jobs.own import CHECKED_IMAGES, content_digest
 from advlib.experiments.profiles import Profile
+from advlib.models import ARCHITECTURES
+from advlib.models.own import ModelName
+from advlib.training import Recipe
 
-SEEDS = 5  # the attacked network and its ensemble of four
+SEEDS = 5  # the attacked network and the paper's ensemble of four
+FEWEST_TO_DETECT = 5  # images from which a detector learns
+
+
+class NetworksLacking(InputError):
+    """The profile has no such networks. `advlib run` skips the notebook that asks for them."""
 
 
 def others(networks: Sequence[Network], index: int) -> tuple[Network, ...]:
@@ -22,7 +51,39 @@ def others(networks: Sequence[Network], index: int) -> tuple[Network, ...]:
 
 class _Setup:
     def __init__(self, profile: Profile) -> None:
-        self._seed = profile.seed
+        self._profile, self._seed = profile, profile.seed
+        self._own: dict[str, tuple[str, Shape]] = {}  # each split's digest and size, for a user's data set
+        if profile.dataset not in DATASETS:
+            dataset = open_dataset(Path(profile.dataset), profile.image_size, profile.image_channels)
+            for name, split in {"train": dataset.train, "test": dataset.test}.items():
+                shape = Shape(len(split.labels), split.image_shape, len(dataset.classes))
+                self._own[name] = content_digest(dataset, name), shape
+        self.held_out = self.images("test")
+
+    def images(self, part: Part, limit: int | None = None) -> Data:
+        """The first `limit` images of a `part` of the profile's data set, as in `Images`."""
+        profile = self._profile
+        if not self._own:
+            return Images(profile.dataset, part, limit)
+        content, whole = self._own[split_of(part)]
+        return OwnImages(
+            Path(profile.dataset),
+            part,
+            limit,
+            side=profile.image_size,
+            channels=profile.image_channels,
+            content=content,
+            whole=whole,
+        )
+
+    def _given(self, text: str) -> Given:
+        name = ModelName.parse(text)
+        return Given(name.loaded_design(), name.weights, self.images("train", CHECKED_IMAGES))
+
+    def _fit(self, text: str, data: Data, recipe: Recipe, seed: int, pretrained: bool = False) -> Fit:
+        if text in ARCHITECTURES:
+            return Fit(data, text, recipe, seed, pretrained)
+        return FitOwn(data, ModelName.parse(text).loaded_design(), recipe, seed)
 
     def attack_seed(self, index: int) -> int:
         """The seed of the targets and random starts of the attacked network, or the repeat, at `index`."""
@@ -33,43 +94,66 @@ class SetupA(_Setup):
     """Paper A's images, networks and attack under a `profile`.
 
     `train` and `test` are the images that train and that are attacked. `originals` are those that derived sets start
-    from, and `held_out` is the whole test set, which gives ρ and the clean accuracy.
+    from, and `held_out` is the whole test set, which gives ρ and the clean accuracy. `function` is the user's attack,
+    or None for PGD.
     """
 
     def __init__(self, profile: Profile) -> None:
         super().__init__(profile)
-        self.settings = profile.a
-        self.train = Images(profile.dataset, "train", profile.a.train_images)
-        self.originals = Images(profile.dataset, "train", profile.a.derived_images or profile.a.train_images)
-        self.test = Images(profile.dataset, "test", profile.a.test_images)
-        self.held_out = Images(profile.dataset, "test")
+        self.settings = a = profile.a
+        self.train = self.images("train", a.train_images)
+        self.originals = self.images("train", a.derived_images or a.train_images)
+        self.test = self.images("test", a.test_images)
+        self.function = a.attack
+        given = min(map(len, a.networks.values()), default=SEEDS)
+        self.size = a.ensemble_size + 1 if a.ensemble_size else given  # of a group of networks
+        self.attacked = range(min(a.attacked_seeds, self.size))
 
-    def networks(self, recipe: str = "standard", data: Data | None = None, **changes: Any) -> tuple[Fit, ...]:
-        """Five seeds of one `recipe`: "standard", "sam" or "adversarial". Other keywords change its fields.
+    def has(self, recipe: str) -> bool:
+        """Whether the profile has networks of this `recipe`, or can train them."""
+        return not self.settings.networks or recipe in self.settings.networks
 
-        They train on the training images, or else on a derived set of `data`.
+    def networks(self, recipe: str = "standard", data: Data | None = None, **changes: Any) -> tuple[Network, ...]:
+        """Siblings of one `recipe`: "standard", "sam", "adversarial", or a name in the profile. By default, five.
+
+        They train on the training images, or else on a derived set of `data`. Other keywords change the recipe.
         """
+        a = self.settings
+        if a.networks or not a.architecture:
+            if recipe not in a.networks or data or changes:
+                wanted = "that it trains itself" if data or changes else f"under a.networks.{recipe}"
+                raise NetworksLacking(f"It needs networks {wanted}, and this profile trains none.")
+            return tuple(self._given(text) for text in a.networks[recipe][: self.size])
         recipes: dict[str, dict[str, Any]] = {
             "standard": {},
-            "sam": {"sam_radius": self.settings.sam_radius},
-            "adversarial": {"adversary": self.settings.adversary},
+            "sam": {"sam_radius": a.sam_radius},
+            "adversarial": {"adversary": a.adversary},
+            **a.recipes,
         }
         if recipe not in recipes:
             raise unknown("recipe", recipe, recipes)
         data = data or self.train
-        if not isinstance(data, Images) and self.settings.derived_epochs:
-            changes = {"epochs": self.settings.derived_epochs} | changes
-        training = self.settings.training.changed(**recipes[recipe] | changes)
-        return tuple(Fit(data, self.settings.architecture, training, seed) for seed in self.network_seeds())
+        if not isinstance(data, Images | OwnImages) and a.derived_epochs:
+            changes = {"epochs": a.derived_epochs} | changes
+        training = a.training.changed(**recipes[recipe] | changes)
+        return tuple(self._fit(a.architecture, data, training, seed) for seed in self.network_seeds())
 
     def network_seeds(self) -> range:
-        """Five seeds that no other seed of the profile shares."""
-        return range(self._seed * SEEDS, (self._seed + 1) * SEEDS)
+        """One for each sibling. No other seed of the profile shares them."""
+        first = self._seed * max(self.size, SEEDS)
+        return range(first, first + self.size)
+
+    def function_with(self, *keywords: str) -> Callable[..., Any] | None:
+        """The user's attack if it names these `keywords`. Otherwise this says so, and gives None, which means PGD."""
+        if self.function and named_by(self.function, keywords) != list(keywords):
+            print(f"This experiment uses PGD, since {name_of(self.function)} takes no {' or '.join(keywords)}.")
+            return None
+        return self.function
 
     def attack(self, model: Network, eps: float, index: int = 0, **changes: Any) -> Attack:
-        """The paper's PGD within `eps` on the test images, towards random classes. Keywords change its fields.
+        """The profile's attack within `eps` on the test images, towards random classes. Keywords change its fields.
 
-        `index` says which of the five networks the `model` is.
+        `index` says which of its siblings the `model` is.
         """
         values: dict[str, Any] = {
             "data": self.test,
@@ -77,6 +161,7 @@ class SetupA(_Setup):
             "steps": self.settings.steps,
             "step_size": eps * self.settings.relative_step,
             "seed": self.attack_seed(index),
+            "function": self.function,
         }
         return Attack(model=model, eps=eps, **values | changes)
 
@@ -97,20 +182,48 @@ class SetupB(_Setup):
 
     `networks` has a job for each name: those in `seen`, and then the `target`. Detectors train on the `validation`
     images and are scored on the `test` images. `compared` are the validation images that the costly attacks get.
+    A network that is given may have trained on the whole training set, so then both are halves of the test set.
     """
 
     def __init__(self, profile: Profile) -> None:
         super().__init__(profile)
         self.settings = profile.b
-        b, dataset = profile.b, profile.dataset
-        self.validation = Images(dataset, "validation", b.validation_images)
-        self.compared = Images(dataset, "validation", b.comparison_images or b.validation_images)
-        self.test = Images(dataset, "test", b.test_images)
-        self.seen, self.target = list(b.seen), b.target
-        training = Images(dataset, "fit", b.train_images)
+        b = profile.b
+        self.seen, self.target = b.names[:-1], b.names[-1]
         self.networks: dict[str, Network] = {}
-        for name in (*b.seen, b.target):
-            self.networks[name] = Fit(training, name, b.recipe(name), profile.seed, pretrained=name in b.pretrained)
+        for name, text in zip(b.names, (*b.seen, b.target), strict=True):
+            if ModelName.parse(text).is_trained:
+                self.networks[name] = self._given(text)
+            else:
+                training = self.images("fit", b.train_images)
+                self.networks[name] = self._fit(text, training, b.recipe(name), profile.seed, text in b.pretrained)
+        any_given = any(isinstance(network, Given) for network in self.networks.values())
+        learning: Part = "first half" if any_given else "validation"
+        self._scoring: Part = "second half" if any_given else "test"
+        self.validation = self.images(learning, b.validation_images)
+        self.compared = self.images(learning, b.comparison_images or b.validation_images)
+        self.test = self.test_images(b.test_images)
+        shape = self.validation.estimate_shape()
+        if shape and shape.images < FEWEST_TO_DETECT:
+            raise InputError(f"{profile.dataset} leaves only {shape.images} images for the detectors; add more.")
+
+    def test_images(self, limit: int | None) -> Data:
+        """The first `limit` of the images that only score."""
+        return self.images(self._scoring, limit)
+
+    def compared_attacks(self, model: Network) -> dict[str, Distances | OwnDistances]:
+        """By name, the `model`'s distances on the `compared` images: under FGSM, PGD, and the profile's attacks."""
+        searches: dict[str, Distances | OwnDistances] = {}
+        attack: Any
+        for attack in ("fgsm", "pgd", *self.settings.attacks):
+            if ":" not in attack:
+                searches[attack] = self.distances(model, self.compared, attack)
+                continue
+            function, name = load_function(attack), attack.rpartition(":")[2]
+            while name in searches or name in get_args(Method):
+                name = f"own {name}"
+            searches[name] = OwnDistances(model, self.compared, function)
+        return searches
 
     def distances(self, model: Network, data: Data, method: Method) -> Distances:
         """The `model`'s minimum distances on `data`, by `method` with the profile's options."""

@@ -1,10 +1,7 @@
 """Users' own models: a factory in their code with a weights file, or a name on timm or Hugging Face."""
 
-import importlib
 import pickle
-import runpy
-import sys
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -13,6 +10,7 @@ from safetensors.torch import load_file
 from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 
+from advlib._engine.user_code import blaming, load_function, name_of, named_by
 from advlib.errors import InputError
 
 
@@ -102,7 +100,7 @@ def load_model(name: str, weights: str | Path | None = None) -> Loaded:
     `name` is `module:factory`, `file.py:factory`, `timm/<name>`, or another repository on Hugging Face.
     """
     if ":" in name:
-        loaded = _from_factory(*name.rsplit(":", 1))
+        loaded = from_factory(load_function(name))
     elif name.endswith(".py") or Path(name).is_file():
         raise InputError(f"{name} is a file; name the model as file.py:factory, and give weights with --weights.")
     else:
@@ -121,19 +119,12 @@ def load_model(name: str, weights: str | Path | None = None) -> Loaded:
     return loaded
 
 
-def _from_factory(module: str, factory: str) -> Loaded:
-    is_file, file = module.endswith(".py"), Path(module).expanduser()
-    if is_file and not file.is_file():
-        raise InputError(f"There is no file {file}; check the path.")
-    sys.path.insert(0, str(file.parent.absolute() if is_file else Path.cwd()))
-    try:
-        names = runpy.run_path(str(file)) if is_file else vars(importlib.import_module(module))
-        model = names[factory]() if factory in names else None
-    except (Exception, SystemExit) as error:  # the user's own code
-        cause = f"{type(error).__name__}: {error}".partition("\n")[0]
-        raise InputError(f"Could not build {module}:{factory} ({cause}); it must work with no arguments.") from error
+def from_factory(factory: Callable[..., Any], **offered: int) -> Loaded:
+    """The factory gets those of the `offered` keywords that it names."""
+    with blaming(f"build {name_of(factory)}"):
+        model = factory(**{name: offered[name] for name in named_by(factory, offered)})
     if not isinstance(model, nn.Module):
-        raise InputError(f"{module} has no {factory}() that returns a torch.nn.Module; check the name.")
+        raise InputError(f"{name_of(factory)}() returned a {type(model).__name__}; return a torch.nn.Module.")
     class_names = getattr(model, "class_names", None)
     return Loaded(model, None if class_names is None else [str(each) for each in class_names])
 

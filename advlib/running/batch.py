@@ -68,7 +68,21 @@ class Batch:
         for step in self.steps:
             with chdir(step.source.parent):
                 declared += resolve(step.jobs or [])
-        self.nodes = in_order(declared)
+        nodes = in_order(declared)
+        self.nodes = in_order([*(node for node in nodes if node.job.runs_first), *nodes])
+
+    def _todo(self) -> list[Node]:
+        """The jobs that have no result, each rehearsed."""
+        todo: list[Node] = self.store.missing(self.nodes)
+        done: set[Any] = set()
+        with _naming_users_errors():
+            for node in todo:
+                with chdir(node.folder):
+                    node.job.rehearse(self.store.device, done)
+        for step in self.steps:
+            if step.skipped:
+                print(f"Skipping {step.path}: {step.skipped}", flush=True)
+        return todo
 
     def _outlook(self, todo: Sequence[Node]) -> str:
         costs = [node.job.estimate_cost(self.store.device) for node in todo]
@@ -80,10 +94,10 @@ class Batch:
         return f"{len(todo)} of {len(self.nodes)} jobs to do: {needed}."
 
     def dry_run(self) -> None:
-        todo = self.store.missing(self.nodes)
+        todo = self._todo()
         for node in self.nodes:
             state = "cached"
-            if node in todo:
+            if node.key not in self.store.digests:
                 cost = node.job.estimate_cost(self.store.device)
                 state = f"{duration(cost.seconds)} {in_bytes(cost.bytes):>7}" if cost else "unknown"
             print(f"{state:>16}  {type(node.job).__name__:15}  {node.job.in_words()}")
@@ -97,9 +111,9 @@ class Batch:
         for node in self.nodes:
             with chdir(node.folder):
                 node.job.files()  # missing data stops the run now, not hours in
+        todo = self._todo()
         self._check_folders(out)
         about = report.provenance(self.store.device)
-        todo = self.store.missing(self.nodes)
         if todo:
             print(self._outlook(todo), flush=True)
             with _naming_users_errors():
@@ -112,7 +126,8 @@ class Batch:
             folders[folder.path] = folder
             print(f"[{number}/{len(self.steps)}] {step.path} ({time.perf_counter() - started:.0f} s)", flush=True)
         for path, folder in folders.items():
-            paragraphs = report.summary(list(folder.records.values()))
+            ran = {step.path.as_posix() for step in self.steps}
+            paragraphs = report.summary([record for name, record in folder.records.items() if name in ran])
             print("", *paragraphs, f"Report: {(path / 'index.html').resolve()}", sep="\n\n")
 
     def _folder(self, step: Step, out: Path | None) -> ResultFolder:

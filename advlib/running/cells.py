@@ -3,6 +3,7 @@
 A kernel for each notebook would spend far longer on importing libraries.
 """
 
+import sys
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import chdir, contextmanager
 from pathlib import Path
@@ -16,8 +17,10 @@ from traitlets.config import Config
 
 from advlib.errors import InputError
 from advlib.experiments import Grid
+from advlib.experiments.setups import NetworksLacking
 from advlib.running.notebook import ComputesTooEarly
 from advlib.store import Job
+from advlib.store.fingerprint import is_followed
 
 
 class _Shell(InteractiveShell):
@@ -33,7 +36,8 @@ class _Shell(InteractiveShell):
 
 
 @contextmanager
-def _shell() -> Iterator[InteractiveShell]:
+def _shell(folder: Path) -> Iterator[InteractiveShell]:
+    known = set(sys.modules)
     matplotlib.use("agg")  # or plt.show() would wait for someone to close a window
     shell = _Shell.instance(config=Config(HistoryManager=Config(enabled=False)))
     try:
@@ -41,6 +45,10 @@ def _shell() -> Iterator[InteractiveShell]:
     finally:
         shell.cleanup()
         _Shell.clear_instance()
+        for name in set(sys.modules) - known:  # the next notebook may have other modules of these names beside it
+            file = getattr(sys.modules[name], "__dict__", {}).get("__file__") or ""
+            if Path(file).is_relative_to(folder) and is_followed(name) and name.partition(".")[0] != "advlib":
+                del sys.modules[name]
 
 
 def has_tag(cell: NotebookNode, *tags: str) -> bool:
@@ -56,14 +64,14 @@ def up_to(notebook: NotebookNode, *tags: str) -> list[NotebookNode]:
 def variables_after(cells: Sequence[NotebookNode], source: Path) -> dict[str, Any]:
     """Run the `cells` in the folder of their notebook, as JupyterLab would."""
     code = [cell for cell in cells if cell.cell_type == "code"]
-    with chdir(source.parent), _shell() as shell, capture_output():
+    with chdir(source.parent), _shell(source.parent) as shell, capture_output():
         number = 0
         for cell in code:
             if not has_tag(cell, "injected-parameters"):
                 number += 1
             outcome = shell.run_cell(cell.source, store_history=True)
             error = outcome.error_before_exec or outcome.error_in_exec
-            if isinstance(error, KeyboardInterrupt | ComputesTooEarly):
+            if isinstance(error, KeyboardInterrupt | ComputesTooEarly | NetworksLacking):
                 raise error
             if error:
                 raise InputError(f"{source.stem} failed in cell [{number}] ({in_brief(type(error).__name__, error)}).")

@@ -65,7 +65,11 @@ def _parser() -> argparse.ArgumentParser:
 
     add = command("run", _run, "run notebooks, and collect their tables, figures and verdicts")
     add("notebooks", nargs="*", metavar="NOTEBOOK", help="a number, a name or a path (default: all)")
-    add("--profile", metavar="NAME|FILE", help="demo, laptop, gpu, paper, or a YAML file (default: the notebook's)")
+    add(
+        "--profile",
+        metavar="NAME|FILE",
+        help="demo, laptop, pretrained, gpu, paper, or a YAML file (default: the notebook's)",
+    )
     add("--set", action="append", default=[], metavar="KEY=VALUE", help="change a setting, such as seed=1")
     add("--out", type=Path, metavar="DIR", help="default: papermill_runs/<profile>, or <profile>-2 for other settings")
     add("--dry-run", action="store_true", help="list the jobs with their time and disk, and stop")

@@ -112,7 +112,6 @@ class ResultFolder:
                 if name not in ("name", "changes", "settings")
             }
             settings = json.loads(item["settings"])
-            output["dataset"] = settings["dataset"]
             if settings != used[0]:  # from a second `advlib.start`
                 output["other_settings"] = _differences(used[0], settings)
                 for row in output.get("claims", ()):
@@ -131,7 +130,7 @@ class ResultFolder:
             path=path.as_posix(),
             page=page_of(path).as_posix(),
             title=report.title_of(notebook, path.stem),
-            dataset=used[0]["dataset"] if used else "",
+            dataset=items[0]["dataset"] if items else "",
             about=about,
             settings=yaml.safe_dump_all(used, sort_keys=False, default_flow_style=None),
             digest=sha256(json.dumps(cells).encode()).hexdigest(),
@@ -211,8 +210,12 @@ def verdicts_for(profile: Profile, path: str | Path | None) -> pd.DataFrame:
             raise InputError(f"There is no folder {path}; give one that advlib run wrote.")
     wanted = comparable(profile.model_dump(mode="json"))
     for folder in map(ResultFolder, paths):
-        if folder.settings and folder.settings.get(profile.dataset) == wanted:
-            return report.verdicts([each for each in folder.records.values() if each["dataset"] == profile.dataset])
+        if folder.settings and folder.settings.get(profile.dataset_name) == wanted:
+            return report.verdicts(
+                [each for each in folder.records.values() if each["dataset"] == profile.dataset_name]
+            )
         if folder.settings and path is not None:
-            raise InputError(f"{path} {folder.objection(Origin('', [], {profile.dataset: wanted}), [])}; use the same.")
+            raise InputError(
+                f"{path} {folder.objection(Origin('', [], {profile.dataset_name: wanted}), [])}; use the same."
+            )
     return report.verdicts([])

@@ -69,7 +69,7 @@ class Run:
     def __init__(self, profile: Profile, origin: Origin) -> None:
         self.profile, self.origin = profile, origin
         self.store = Store(device=profile.device)
-        self._dataset_title = DATASET_TITLES.get(profile.dataset, profile.dataset)
+        self._dataset_title = DATASET_TITLES.get(profile.dataset, profile.dataset_name)
 
     def __repr__(self) -> str:
         text = f"Running on {self._dataset_title} with seed {self.profile.seed}."
@@ -91,6 +91,7 @@ class Run:
         """The tables of all the jobs in a `grid`, stacked, with a column for each label and one for the image."""
         if not isinstance(grid, Grid):
             raise InputError(f"run.gather takes a Grid, not a {type(grid).__name__}; for one job, use run.get.")
+        grid.check_distinct()
         return grid.stacked(self._results(list(grid.jobs.values())))
 
     def _results(self, jobs: Sequence[Any]) -> list[Any]:
@@ -100,6 +101,7 @@ class Run:
 
     def _report(self, data: dict[str, str], metadata: dict[str, Any] | None = None, **record: Any) -> None:
         used = {"name": self.origin.name, "changes": self.origin.changes, "settings": self.profile.model_dump_json()}
+        used["dataset"] = self.profile.dataset_name
         display(data, raw=True, metadata={**(metadata or {}), "advlib": {"used": json.dumps(used), **record}})
 
     def _titled(self, kind: str, name: str, caption: str) -> tuple[str, str]:
@@ -144,7 +146,8 @@ class Run:
     def judge(self, *claims: Claim) -> None:
         """Show the `claims` with their published figures, intervals and verdicts. `advlib run` saves them too."""
         rows = [
-            {**claim.row(), "dataset": self.profile.dataset, "published": published_claim(claim.id)} for claim in claims
+            {**claim.row(), "dataset": self.profile.dataset_name, "published": published_claim(claim.id)}
+            for claim in claims
         ]
         text = "\n".join(f"{claim.id} {claim.verdict}: {claim.statement}" for claim in claims)
         self._report({"text/html": render("claims.html", claims=rows), "text/plain": text}, claims=rows)

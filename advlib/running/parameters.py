@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from advlib.errors import unknown
-from advlib.experiments.profile_files import load_profiles
+from advlib.experiments.profile_files import load_profiles, parse_change
 from advlib.experiments.profiles import Profile
 
 Changes = str | Sequence[str] | Mapping[str, Any] | None
@@ -37,23 +37,25 @@ class Parameters:
     settings: Changes = None
     paper: str = "a"
 
-    def resolved(self, overrides: Sequence[str] = ()) -> tuple[Origin, list[Profile]]:
-        """The origin, and a profile for each data set that the notebook runs on. `overrides` come last."""
+    def resolved(self, overrides: Sequence[str] = (), folder: Path = Path()) -> tuple[Origin, list[Profile]]:
+        """The origin, and a profile for each data set that the notebook in `folder` runs on. `overrides` come last."""
         changes = _as_lines(self.settings)
         if self.seed is not None:
             changes.append(f"seed={self.seed}")
-        dataset = self.dataset
-        if dataset and dataset not in [each.dataset for each in load_profiles(self.profile, changes, "either")]:
+        layers = [parse_change(change, folder) for change in changes]
+        dataset = self.dataset and str(self.dataset)
+        if dataset and dataset not in [each.dataset for each in load_profiles(self.profile, layers, "either")]:
             changes.append(f"dataset={dataset}")
-        changes += overrides
-        everything = load_profiles(self.profile, changes, "either")
+            layers.append(parse_change(f"dataset={json.dumps(dataset)}", folder))
+        layers += [parse_change(change) for change in overrides]
+        everything = load_profiles(self.profile, layers, "either")
         chosen = [each for each in everything if each.dataset == dataset]
         origin = Origin(
             name="" if isinstance(self.profile, dict) else Path(self.profile).stem,
-            changes=changes,
-            settings={each.dataset: comparable(each.model_dump(mode="json")) for each in everything},
+            changes=[*changes, *overrides],
+            settings={each.dataset_name: comparable(each.model_dump(mode="json")) for each in everything},
         )
-        return origin, chosen or load_profiles(self.profile, changes, self.paper)
+        return origin, chosen or load_profiles(self.profile, layers, self.paper)
 
 
 NAMES = [field.name for field in fields(Parameters)]

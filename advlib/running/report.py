@@ -50,7 +50,7 @@ def provenance(device: torch.device) -> dict[str, str]:
 
 
 def reported(notebook: NotebookNode) -> list[dict[str, Any]]:
-    """What `run` displayed, in order. Each item has the profile's "name", its "changes" and the "settings" used."""
+    """What `run` displayed, in order. Each item has the profile's "name", its "changes", "dataset" and "settings"."""
     items = []
     for cell in notebook.cells:
         for output in cell.get("outputs", ()):
@@ -107,15 +107,14 @@ def shared_files(records: Sequence[Record]) -> dict[str, bytes]:
 
 
 def summary(records: Sequence[Record]) -> list[str]:
-    """The headline tables and the verdicts, as paragraphs of text."""
+    """The `records`' headline tables and verdicts, as paragraphs of text."""
     paragraphs = []
     for record in _in_order(records):
         for output in record["outputs"]:
             if output.get("table") in HEADLINES:
-                where = f"{record['name']}, in {output['file']}"
-                paragraphs.append(f"{output['text/plain']}\n({where})")
+                paragraphs.append(f"From {record['name']}, in {output['file']}:\n{output['text/plain']}")
     claims = verdicts(records)
-    lines = [f"{row.id}  {row.dataset}  {row.verdict:9}  {row.claim}  ({row.notebook})" for row in claims.itertuples()]
+    lines = [f"{row.id}  {row.dataset}  {row.verdict:12}  {row.claim}  ({row.notebook})" for row in claims.itertuples()]
     if lines:
         lines.insert(0, "Claims (numbered apart from the tables; the notebooks explain each term and rule):")
         if "digits" in set(claims.dataset):

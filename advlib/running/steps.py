@@ -1,5 +1,6 @@
 """From the notebooks on a command line to the steps of a run, each with its settings and its jobs."""
 
+import ast
 import copy
 import json
 import warnings
@@ -16,9 +17,11 @@ from advlib.errors import InputError, unknown
 from advlib.experiments import project
 from advlib.experiments.profile_files import find_profile
 from advlib.experiments.profiles import Profile
-from advlib.running.cells import jobs_among, up_to, variables_after
+from advlib.experiments.setups import NetworksLacking
+from advlib.running.cells import has_tag, jobs_among, up_to, variables_after
 from advlib.running.notebook import ComputesTooEarly, Run
 from advlib.running.parameters import NAMES, Origin, Parameters, comparable
+from advlib.running.report import title_of
 from advlib.store import Job
 
 COLLECTS = "collect_from"  # the parameter that makes a notebook a scoreboard
@@ -34,21 +37,22 @@ class Step:
     profile: Profile | None = None
     jobs: list[Job] | None = None  # None if they are not known beforehand
     is_scoreboard: bool = False
+    skipped: str = ""  # the reason, if it is
 
     @property
     def path(self) -> Path:
         """Of the executed notebook, within its folder of results."""
         if self.origin and self.profile and len(self.origin.settings) > 1:
-            return Path(self.profile.dataset, self.source.name)
+            return Path(self.profile.dataset_name, self.source.name)
         return Path(self.source.name)
 
     def note_use(self, name: str, changes: list[str], used: Profile) -> None:
         """A notebook may pass other settings to `advlib.start` than those it was handed. What it used counts."""
         values = comparable(used.model_dump(mode="json"))
-        if not self.origin or self.origin.settings.get(used.dataset) != values:
+        if not self.origin or self.origin.settings.get(used.dataset_name) != values:
             if self.origin and not name:
                 name, changes = self.origin.name, [*self.origin.changes, *changes]
-            self.origin = Origin(name, changes, {used.dataset: values})
+            self.origin = Origin(name, changes, {used.dataset_name: values})
         self.profile = used
 
 
@@ -101,6 +105,8 @@ def plan_steps(typed: Sequence[str], profile: str | None, changes: Sequence[str]
 
 def _steps_of(source: Path, profile: Path | None, changes: Sequence[str]) -> list[Step]:
     notebook = read_notebook(source)
+    if any(has_tag(cell, "parameters") for cell in notebook.cells):  # in a result, an earlier run's settings follow it
+        notebook.cells = [cell for cell in notebook.cells if not has_tag(cell, "injected-parameters")]
     head = up_to(notebook, "parameters", "injected-parameters")
     try:
         variables = variables_after(head, source) if head else {}
@@ -114,7 +120,7 @@ def _steps_of(source: Path, profile: Path | None, changes: Sequence[str]) -> lis
         own = replace(own, profile=profile)
     elif not isinstance(own.profile, dict):
         own = replace(own, profile=find_profile(str(own.profile), source.parent))
-    origin, profiles = own.resolved(changes)
+    origin, profiles = own.resolved(changes, source.parent)
     steps = []
     for each in profiles:
         # All the settings are handed over, so that an edit to the profile's file cannot reach a run that has begun.
@@ -143,8 +149,39 @@ def _with_jobs(step: Step) -> Step:
         variables = variables_after(cells, step.source)
     except ComputesTooEarly:
         return step
+    except NetworksLacking as error:
+        if step.profile is None:
+            raise
+        return replace(step, notebook=_stand_in(step, str(error)), jobs=[], skipped=str(error))
     step.jobs = list(jobs_among(variables.values()))
     runs = [value for value in variables.values() if isinstance(value, Run)]
     if runs:
         step.note_use(runs[0].origin.name, runs[0].origin.changes, runs[0].profile)
     return step
+
+
+def _stand_in(step: Step, reason: str) -> NotebookNode:
+    """In place of a skipped notebook: one that gives the reason, and reports its claims as not testable."""
+    lines = ["import advlib", "from advlib.experiments import Claim", "", "run = advlib.start(profile)"]
+    lines += [f"reason = {reason!r}", "print(reason)"]
+    claims = [f"Claim({name!r}, {text!r}, not_testable=reason)" for name, text in _claims_in(step.notebook).items()]
+    if claims:
+        lines.append(f"run.judge({', '.join(claims)})")
+    notebook = copy.deepcopy(step.notebook)
+    notebook.cells = [
+        nbformat.v4.new_markdown_cell(f"# {title_of(step.notebook, step.source.stem)} (skipped)"),
+        *(cell for cell in notebook.cells if has_tag(cell, "injected-parameters")),
+        nbformat.v4.new_code_cell("\n".join(lines)),
+    ]
+    return notebook
+
+
+def _claims_in(notebook: NotebookNode) -> dict[str, str]:
+    """The id and the statement of each `Claim` that the cells tagged "rule" spell out."""
+    claims = {}
+    for cell in notebook.cells:
+        for node in ast.walk(ast.parse(cell.source)) if has_tag(cell, "rule") else ():
+            match node:
+                case ast.Call(func=ast.Name(id="Claim"), args=[ast.Constant(value=name), statement, *_]):
+                    claims[str(name)] = str(statement.value) if isinstance(statement, ast.Constant) else ""
+    return claims

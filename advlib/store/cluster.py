@@ -15,6 +15,7 @@ import torch
 
 from advlib.errors import InputError
 from advlib.store.computing import Store
+from advlib.store.fingerprint import is_installed
 from advlib.store.keys import Node, resolve
 
 try:
@@ -111,6 +112,7 @@ class Order:
     pickled_job: bytes  # by value where a notebook defined it
     key: str
     folder: Path
+    search_path: list[str]  # where the user's modules are
     root: Path
     data: str | None
     device: str
@@ -125,8 +127,7 @@ def _work(order: Order, *upstream: dict[str, str]) -> dict[str, str]:
     device, name, gpus = order.device, distributed.get_worker().name, torch.cuda.device_count()
     if device in ("auto", "cuda") and gpus > 1 and isinstance(name, int):  # local workers are numbered
         device = f"cuda:{name % gpus}"
-    if str(order.folder) not in sys.path:  # for the modules beside the notebook
-        sys.path.append(str(order.folder))
+    sys.path += [each for each in order.search_path if each not in sys.path]
     with chdir(order.folder if order.folder.is_dir() else "."):
         (node,) = resolve([cloudpickle.loads(order.pickled_job)])
     if node.key != order.key:
@@ -145,12 +146,16 @@ def compute(client: distributed.Client, nodes: Sequence[Node], store: Store, dev
     store.folder.mkdir(parents=True, exist_ok=True)
     data = os.environ.get("ADVLIB_DATA") and str(Path(os.environ["ADVLIB_DATA"]).expanduser().absolute())
     futures: dict[str, distributed.Future] = {}
+    users_folders = [
+        each for each in sys.path if each and not is_installed(each) and not each.startswith(sys.base_prefix)
+    ]
     run = uuid.uuid4().hex[:8]  # a scheduler may serve several stores
     for node in nodes:
         order = Order(
             pickled_job=cloudpickle.dumps(node.job),
             key=node.key,
             folder=node.folder,
+            search_path=[str(node.folder), *users_folders],
             root=store.folder.parent,
             data=data,
             device=device,

@@ -54,7 +54,7 @@ class Store:
     def get_all(self, jobs: Iterable[Job]) -> list[Any]:
         """The same for several `jobs`."""
         nodes = resolve(jobs)
-        files = {node.key: _file_digests(node) for node in in_order(nodes)}
+        files = {node.key: _file_digests(node) | _mentioned_digests(node) for node in in_order(nodes)}
         if any(self._files.get(key, digests) != digests for key, digests in files.items()):
             self.digests.clear()
         self._files |= files
@@ -76,7 +76,7 @@ class Store:
         for node in nodes:
             entry = None
             if self.path(node).exists() and all(each.key in self.digests for each in node.inputs):
-                entry = read_entry(self.path(node), self._input_digests(node))
+                entry = self._read(node, self._input_digests(node))
             if entry:
                 self.digests[node.key] = entry.record["digest"]
             else:
@@ -86,9 +86,13 @@ class Store:
     def _input_digests(self, node: Node) -> dict[str, str]:
         return _file_digests(node) | {each.key: self.ensure(each) for each in node.inputs}
 
+    def _read(self, node: Node, inputs: dict[str, str]) -> Entry | None:
+        entry = read_entry(self.path(node), inputs)
+        return entry if entry and entry.record.get("read", {}).items() <= _mentioned_digests(node).items() else None
+
     def _entry(self, node: Node) -> Entry:
-        path, inputs = self.path(node), self._input_digests(node)
-        while not (entry := read_entry(path, inputs)):
+        inputs = self._input_digests(node)
+        while not (entry := self._read(node, inputs)):
             lock = lock_for(self.folder, node.key)
             try:
                 held = lock.acquire(timeout=PATIENCE_SECONDS)
@@ -96,7 +100,7 @@ class Store:
                 print(f"advlib: waiting for another run to finish {node.job.in_words()}.", file=sys.stderr, flush=True)
                 held = lock.acquire()
             with held:
-                if not read_entry(path, inputs):  # another process may have made it while this one waited
+                if not self._read(node, inputs):  # another process may have made it while this one waited
                     self._compute(node, inputs)
         self.digests[node.key] = entry.record["digest"]
         return entry
@@ -111,12 +115,27 @@ class Store:
             "versions": {name: version(name) for name in ("advlib", "torch")},
             "device": str(self.device),
         }
+        _check_unchanged(node)
+        before = _mentioned_digests(node)
         with chdir(node.folder):
             result = storable(node.job.compute(work), f"{type(node.job).__name__}.compute")
+        _check_unchanged(node)
+        record["read"] = dict(before.items() & _mentioned_digests(node).items())  # it wrote to the others, as to a log
         record["created"] = datetime.now(UTC).isoformat(timespec="seconds")
         record["seconds"] = time.perf_counter() - started
         write_entry(self.path(node), result, record)
         shutil.rmtree(work.folder, ignore_errors=True)
+
+
+def _check_unchanged(node: Node) -> None:
+    for path, digest in node.files.items():
+        if file_digest(path) != digest:
+            raise InputError(f"{path} has changed since this run began; run again, on a copy if it keeps changing.")
+
+
+def _mentioned_digests(node: Node) -> dict[str, str]:
+    files = {path.as_posix(): node.folder / path.expanduser() for path in node.mentioned}
+    return {name: file_digest(file) for name, file in files.items() if file.is_file()}
 
 
 def _file_digests(node: Node) -> dict[str, str]:
@@ -185,7 +204,8 @@ class Work:
                 part = storable(compute(span), "A chunk")
                 if span.stop < count:
                     self._save(name, part)
-            for column, values in part.items():
+            for column, listed in part.items():
+                values = torch.as_tensor(listed)
                 if column not in whole:
                     whole[column] = torch.empty(count, *values.shape[1:], dtype=values.dtype)
                 whole[column][span] = values

@@ -6,37 +6,55 @@ advlib's code and the user's are followed. Installed libraries count by name alo
 import copyreg
 import hashlib
 import inspect
+import pickle
 import sys
-from collections.abc import Iterable, Sequence
-from contextlib import suppress
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager, suppress
 from dataclasses import MISSING, fields, is_dataclass
 from functools import cache, cached_property, partial
 from importlib.util import find_spec
 from pathlib import Path
-from types import FunctionType, MethodType, ModuleType
+from types import FunctionType, MappingProxyType, MethodType, ModuleType
 from typing import Any, TypeVar, get_origin
+from weakref import WeakKeyDictionary
 
 import numpy as np
 from pydantic import BaseModel
 from torch import Tensor
 
+from advlib._engine.user_code import UserFunction
 from advlib.errors import InputError
 from advlib.store.entries import tensor_bytes
 from advlib.store.syntax import body_digest, digest, imports_made, names_read
 
 # What cannot change a result: these parts of advlib, and these methods of a job.
 BYSTANDERS = ("advlib.errors", "advlib.settings", "advlib.store", "advlib.units", "advlib._engine.progress")
-ABOUT_A_JOB = ("in_words", "estimate_cost", "estimate_shape", "estimate_step", "key_fields", "key_choices")
+ABOUT_A_JOB = (
+    "in_words",
+    "estimate_cost",
+    "estimate_shape",
+    "estimate_step",
+    "key_fields",
+    "key_choices",
+    "rehearse",
+    "runs_first",
+    "stand_in",
+    "design_key",
+)
+UNPICKLABLE = (TypeError, RuntimeError, pickle.PickleError)
 ADDED_TO_CLASSES = ("_abc_impl", "_backward_cls", "__annotate__", "__annotate_func__")
 
 
-def fingerprint(value: Any) -> str:
-    return digest(_Walk().describe(value))
+def fingerprint(value: Any, paths: list[Path] | None = None) -> str:
+    """The paths that it comes across count by name, and are added to `paths`."""
+    return digest(_Walk(paths=paths).describe(value))
 
 
-def methods_fingerprint(kind: type, constants: Sequence[Any] = (), without: Iterable[Any] = ()) -> str:
+def methods_fingerprint(
+    kind: type, constants: Sequence[Any] = (), without: Iterable[Any] = (), paths: list[Path] | None = None
+) -> str:
     """Of a class without its fields' defaults, which a key holds as settings. What is in `without` is not followed."""
-    walk = _Walk(without)
+    walk = _Walk(without, paths)
     return digest([walk.methods(kind), walk.describe(constants)])
 
 
@@ -61,12 +79,6 @@ def is_followed(module: str | None) -> bool:
     return not module.startswith(BYSTANDERS) and not _is_library(module.partition(".")[0])
 
 
-def _by_name(value: Any) -> str:
-    """With its package but not its module, since libraries move things between their releases."""
-    package = (getattr(value, "__module__", None) or "").partition(".")[0].strip("_")
-    return f"{package}.{getattr(value, '__name__', type(value).__name__)}"
-
-
 def _defaults(kind: type) -> dict[str, Any]:
     """Every field, with its default where it has one."""
     if issubclass(kind, BaseModel):
@@ -89,10 +101,24 @@ def _is_written(kind: type, name: str, member: Any) -> bool:
     return not function.__code__.co_qualname.startswith(("__create_fn__", "<lambda>"))
 
 
+def _closure(function: Any) -> dict[str, Any]:
+    values = {}
+    for index, cell in enumerate(getattr(function, "__closure__", None) or ()):
+        with suppress(ValueError):  # not assigned yet
+            values[function.__code__.co_freevars[index]] = cell.cell_contents
+    return values
+
+
+def _attributes(function: Any) -> dict[str, Any]:
+    return {name: value for name, value in vars(function).items() if not name.startswith("_")}
+
+
 class _Walk:
     """Turns values into nested lists of text. A function or class that comes up again is given by its number."""
 
-    def __init__(self, without: Iterable[Any] = ()) -> None:
+    def __init__(self, without: Iterable[Any] = (), paths: list[Path] | None = None) -> None:
+        self.paths = [] if paths is None else paths
+        self.in_advlib = False  # whether advlib's own code leads here
         self.skipped = {id(each) for each in without}
         self.numbers: dict[Any, int] = {}
         self.open: set[int] = set()  # the values that are being described, in case one contains itself
@@ -122,26 +148,44 @@ class _Walk:
             return self.describe(members)
         if isinstance(value, type):
             if not is_followed(value.__module__) or issubclass(value, BaseException):
-                return value.__name__
+                return self._by_name(value)
             self.numbers[value] = len(self.numbers)
             return [self.methods(value), self.describe(_defaults(value))]
         if not is_followed(value.__globals__.get("__name__")):
             return self._library_function(value)
         self.numbers[value] = len(self.numbers)
-        return self._function(value)
+        with self._within(value.__globals__.get("__name__")):
+            return self._function(value)
+
+    @contextmanager
+    def _within(self, module: str | None) -> Iterator[None]:
+        before = self.in_advlib
+        self.in_advlib = str(module).partition(".")[0] == "advlib"
+        yield
+        self.in_advlib = before
+
+    def _by_name(self, value: Any) -> str:
+        """What advlib uses counts without its module, since libraries move things between their releases."""
+        name = getattr(value, "__name__", type(value).__name__)
+        module = getattr(value, "__module__", None) or ""
+        return name if self.in_advlib or module.startswith("advlib.") else f"{module}.{name}"
 
     def _library_function(self, function: Any) -> Any:
-        """It may be a decorator's wrapper around a function that counts."""
-        inner = inspect.unwrap(function)
-        if inner is not function and is_followed(getattr(inner, "__module__", "builtins")):
-            return ["wrapped", self.describe(inner)]
-        return _by_name(inner)
+        """It may be a wrapper around a function that counts, and then its settings are in its closure."""
+        innermost = inspect.unwrap(function)
+        is_named = inspect.isroutine(innermost) or isinstance(innermost, type)
+        is_made_here = "<locals>" in getattr(innermost, "__qualname__", "") and not self.in_advlib
+        if is_named and not is_followed(innermost.__module__ or "builtins") and not is_made_here:
+            return self._by_name(innermost)
+        self.numbers[function] = len(self.numbers)
+        wrapped = self.describe(getattr(function, "__wrapped__", None))
+        if self.in_advlib:  # its decorators are in its syntax tree
+            return ["wrapped", wrapped]
+        settings = [value for value in _closure(function).values() if not isinstance(value, WeakKeyDictionary)]
+        return [getattr(getattr(function, "__code__", None), "co_qualname", ""), wrapped, self.describe(settings)]
 
     def _function(self, function: FunctionType) -> Any:
-        code, outside = function.__code__, dict(function.__globals__)
-        for name, cell in zip(code.co_freevars, function.__closure__ or (), strict=True):
-            with suppress(ValueError):  # not assigned yet
-                outside[name] = cell.cell_contents
+        code, outside = function.__code__, function.__globals__ | _closure(function)
         used = [(name, outside[name], rest) for name, *rest in names_read(code) if name in outside]
         for module, *rest in imports_made(code, outside.get("__package__")):
             if is_followed(module):
@@ -156,12 +200,16 @@ class _Walk:
             if name not in described and not name.startswith("__"):
                 try:
                     described[name] = self.describe(value)
-                except TypeError:
+                except UNPICKLABLE:
                     raise InputError(
                         f"{code.co_qualname} uses {name}, a {type(value).__name__} whose changes cannot be followed; "
                         "give the job what it needs as fields, or make it inside the function."
                     ) from None
-        return [body_digest(code), self.describe([function.__defaults__, function.__kwdefaults__]), described]
+        return [
+            body_digest(code),
+            self.describe([function.__defaults__, function.__kwdefaults__, _attributes(function)]),
+            described,
+        ]
 
     def methods(self, kind: type) -> Any:
         """The members of the class and of its bases."""
@@ -171,7 +219,8 @@ class _Walk:
         for base in kind.__mro__:
             if is_followed(base.__module__):
                 members = {name: member for name, member in sorted(vars(base).items()) if name not in left_out}
-                described.append(self.describe({n: m for n, m in members.items() if _is_written(base, n, m)}))
+                with self._within(base.__module__):
+                    described.append(self.describe({n: m for n, m in members.items() if _is_written(base, n, m)}))
             elif base in kind.__bases__:
                 described.append(base.__name__)
         return described
@@ -186,6 +235,13 @@ class _Walk:
                 return [self.methods(type(value)), self.describe(dict(value))]
             case tuple() if hasattr(value, "_fields"):
                 return [self.describe(type(value)), self.describe(list(value))]
+            case Path():
+                self.paths.append(value)
+                return value.as_posix()
+            case UserFunction():
+                return self.describe(value.function)
+            case staticmethod() | classmethod():
+                return self.describe(value.__func__)
             case partial():
                 return ["partial", self.describe([value.func, value.args, value.keywords])]
             case MethodType():
@@ -196,16 +252,16 @@ class _Walk:
                 return self.describe(value.func)
         if type(value) in (list, tuple):
             return [self.describe(each) for each in value]
-        if type(value) is dict:
+        if type(value) in (dict, MappingProxyType):
             return [[self.describe(name), self.describe(each)] for name, each in value.items()]
         if type(value) in (set, frozenset):
-            return sorted(map(fingerprint, value))
-        if hasattr(value, "__wrapped__"):  # a static or class method, or a cached function
+            return sorted(fingerprint(each, self.paths) for each in value)
+        if hasattr(value, "__wrapped__") and not is_followed(type(value).__module__):  # such as a cached function
             return self._library_function(value)
         return self._as_pickled(value)
 
     def _as_pickled(self, value: Any) -> Any:
-        """Any other object counts by what pickle would keep of it. It is a TypeError if pickle would refuse."""
+        """Any other object counts by what pickle would keep of it. It is one of UNPICKLABLE if pickle refuses."""
         reducer: Any = copyreg.dispatch_table.get(type(value))
         reduced = reducer(value) if reducer else value.__reduce_ex__(4)
         if isinstance(reduced, str):

@@ -4,7 +4,7 @@ import inspect
 from dataclasses import dataclass, fields
 from functools import cache
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, ClassVar, Literal, NamedTuple, Self, get_args, get_origin
+from typing import TYPE_CHECKING, Any, ClassVar, Literal, NamedTuple, Self, get_args, get_origin, get_type_hints
 
 import torch
 from pydantic import ConfigDict, TypeAdapter, ValidationError
@@ -41,6 +41,7 @@ class Job:
     """
 
     version: ClassVar[int] = 1  # for advlib's own kinds: see docs/architecture.md
+    runs_first: ClassVar[bool] = False  # for a short job that can find a mistake in the user's files
 
     def compute(self, work: "Work") -> Result:
         """The result: a dict of tensors, arrays, and values that JSON can hold. `work.get` opens an input."""
@@ -60,6 +61,12 @@ class Job:
         """A rough `Cost` on `device`, or None if it is unknown."""
         return None
 
+    def rehearse(self, device: torch.device, done: set[Any]) -> None:
+        """Try the job on a few made-up images on `device`, so that a mistake shows before any long work starts.
+
+        All the jobs of a run share the set `done`, in which they note what they have tried.
+        """
+
     def files(self) -> list[Path]:
         """Files that the result depends on, besides those in its fields."""
         return []
@@ -78,14 +85,25 @@ class Job:
         return super().__new__(cls)
 
     def __post_init__(self) -> None:
-        for field in fields(self):
-            if not isinstance(field.type, str):
-                value = _checked(type(self).__name__, field.name, field.type, getattr(self, field.name))
-                object.__setattr__(self, field.name, value)
+        for name, annotation in _annotations(type(self)).items():
+            object.__setattr__(self, name, _checked(type(self).__name__, name, annotation, getattr(self, name)))
 
     @classmethod
     def __get_pydantic_core_schema__(cls, *_: Any) -> core_schema.CoreSchema:
         return core_schema.is_instance_schema(cls)
+
+
+@cache
+def _annotations(kind: type[Job]) -> dict[str, Any]:
+    """Of its fields. They are text under `from __future__ import annotations`."""
+    annotations = {field.name: field.type for field in fields(kind)}
+    if any(isinstance(each, str) for each in annotations.values()):
+        try:
+            hints = get_type_hints(kind, include_extras=True)
+        except NameError as error:
+            raise InputError(f"An annotation of {kind.__name__} cannot be checked ({error}); import it.") from None
+        return {name: hints[name] for name in annotations}
+    return annotations
 
 
 @cache

@@ -15,7 +15,7 @@ from typing import Any
 from advlib.errors import InputError
 from advlib.settings import Settings
 from advlib.store.entries import file_digest
-from advlib.store.fingerprint import fingerprint, methods_fingerprint
+from advlib.store.fingerprint import UNPICKLABLE, fingerprint, methods_fingerprint
 from advlib.store.job import Job
 
 RELEASED = Path(__file__).with_name("released.json")
@@ -37,6 +37,8 @@ class Node:
     spec: dict[str, Any] = field(default_factory=dict)
     code: dict[str, str] = field(default_factory=dict)  # the digest of each piece that the job rests on
     inputs: list["Node"] = field(default_factory=list)
+    files: dict[Path, str] = field(default_factory=dict)  # the paths in its fields, with the digests in its key
+    mentioned: list[Path] = field(default_factory=list)  # the paths that its code holds, to read or to write
 
 
 def resolve(jobs: Iterable[Job]) -> list[Node]:
@@ -62,6 +64,7 @@ def in_order(nodes: Iterable[Node]) -> list[Node]:
 
 class _Resolver:
     def __init__(self) -> None:
+        self.paths: dict[type, list[Path]] = {}
         self.nodes: dict[int, Node] = {}
         self.digests: dict[Any, str] = {}  # of classes and of tables' entries, which many jobs share
 
@@ -82,7 +85,9 @@ class _Resolver:
     def _add_code(self, job: Job, node: Node) -> None:
         kind, choices = type(job), job.key_choices()
         if kind not in self.digests:
-            self.digests[kind] = methods_fingerprint(kind, [CHUNK], without=[choice.table for choice in choices])
+            self.paths[kind] = []
+            self.digests[kind] = methods_fingerprint(kind, [CHUNK], [each.table for each in choices], self.paths[kind])
+        node.mentioned += self.paths[kind]
         node.code[kind.__name__] = self.digests[kind]
         for table, name in choices:
             if (id(table), name) not in self.digests:
@@ -112,10 +117,11 @@ class _Resolver:
         if type(value) is dict:
             return {"items": self._plain(list(value.items()), node)}
         if isinstance(value, Path):
-            return {"file": value.name, "sha256": file_digest(value)}
+            node.files[value] = file_digest(value)
+            return {"file": value.name, "sha256": node.files[value]}
         try:
-            return {"fingerprint": fingerprint(value)}
-        except TypeError:
+            return {"fingerprint": fingerprint(value, node.mentioned)}
+        except UNPICKLABLE:
             kinds = type(node.job).__name__, type(value).__name__
             raise InputError(
                 f"A field of {kinds[0]} holds a {kinds[1]}, whose changes cannot be followed; "

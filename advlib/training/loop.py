@@ -16,6 +16,7 @@ from advlib._engine.inference import in_mode, logits
 from advlib._engine.outputs import call_for_logits
 from advlib._engine.progress import progress
 from advlib._engine.seeds import mix_seeds, seeded
+from advlib._engine.user_code import name_of
 from advlib.attacks.descent import TensorMap, ascend, projection
 from advlib.attacks.losses import log_odds_against
 from advlib.checks import check_images, check_labels, check_whole
@@ -42,7 +43,7 @@ def train(model: nn.Module, images: Tensor, labels: Tensor, *, seed: int = 0, **
     try:
         for _ in run_epochs(model, images, labels, settings, seed):
             pass
-    except InputError:  # training diverged: give the caller's weights back
+    except Exception:  # training diverged, or the user's loss failed: give the caller's weights back
         model.load_state_dict(before)
         raise
     return model.eval()
@@ -69,6 +70,15 @@ def run_epochs(
     finite = [tensor for tensor in state.values() if tensor.isfinite().all()]  # a mask may hold infinities
     tuned = TunedPath(model, passes_expected=recipe.epochs * len(inputs))
     forward = partial(tuned, call_for_logits, mixed_precision=recipe.mixed_precision)
+
+    def loss(images: Tensor, truth: Tensor) -> Tensor:
+        if recipe.loss is None:
+            return F.cross_entropy(forward(images), truth, label_smoothing=recipe.label_smoothing)
+        value = recipe.loss(model, images, truth)
+        if not isinstance(value, Tensor) or value.numel() != 1 or not value.requires_grad:
+            raise InputError(f"{name_of(recipe.loss)} returned no loss to train on; return one differentiable number.")
+        return value
+
     batches = math.ceil(len(inputs) / recipe.batch_size)
     for epoch in progress(range(int(state["epochs"]), recipe.epochs), "training"):
         with seeded(mix_seeds(seed, epoch), inputs.device), in_mode(model, training=True), torch.enable_grad():
@@ -80,11 +90,11 @@ def run_epochs(
                     with in_mode(model, training=False):
                         batch = _attacked(forward, batch, labels[rows], recipe.adversary)
                 optimiser.zero_grad()
-                F.cross_entropy(forward(batch), labels[rows]).backward()
+                loss(batch, labels[rows]).backward()
                 if recipe.sam_radius:
                     with _climbed(model, recipe.sam_radius):
                         optimiser.zero_grad()
-                        F.cross_entropy(forward(batch), labels[rows]).backward()
+                        loss(batch, labels[rows]).backward()
                 optimiser.step()
         optimiser.zero_grad()
         if not all(tensor.isfinite().all() for tensor in finite):

@@ -1,15 +1,23 @@
 """How a network is trained."""
 
-from typing import Annotated, Literal, Self
+from collections.abc import Callable
+from typing import Annotated, Any, Literal, Self
 
-from pydantic import model_validator
+from pydantic import BeforeValidator, PlainSerializer, model_validator
 
+from advlib._engine.user_code import load_function, name_of
 from advlib.attacks.descent import cosine
 from advlib.errors import InputError
 from advlib.settings import LIST, Budget, Count, NonNegative, Positive, Proportion, Settings
 from advlib.training.augmentation import Augmentation
 
 WARM_UP = 0.15  # the share of the "cosine" schedule over which the rate rises
+
+Function = Annotated[
+    Callable[..., Any],
+    BeforeValidator(lambda given: load_function(given) if isinstance(given, str) else given),
+    PlainSerializer(lambda function: getattr(function, "reference", None) or name_of(function), when_used="json"),
+]
 
 
 class Adversary(Settings):
@@ -35,6 +43,8 @@ class Recipe(Settings):
         augmentation: An `Augmentation`, or its fields as a mapping.
         sam_radius: SAM's ρ; 0 is plain SGD.
         adversary: An `Adversary`, or its fields, for adversarial training.
+        label_smoothing: The share of each label that is spread over all classes.
+        loss: In place of cross-entropy, `loss(model, images, labels)`, as a function or as file.py:function.
         mixed_precision: Whether a GPU trains in bfloat16. A CPU trains in float32.
     """
 
@@ -49,12 +59,16 @@ class Recipe(Settings):
     augmentation: Augmentation = Augmentation()
     sam_radius: NonNegative = 0
     adversary: Adversary | None = None
+    label_smoothing: Proportion = 0
+    loss: Function | None = None
     mixed_precision: bool = True
 
     @model_validator(mode="after")
     def _nothing_ignored(self) -> Self:
         if self.schedule == "cosine" and (self.milestones or self.decay != type(self).model_fields["decay"].default):
             raise InputError("milestones and decay have no effect under the cosine schedule; set schedule to steps.")
+        if self.loss and self.label_smoothing:
+            raise InputError("label_smoothing has no effect on a loss of your own; smooth the labels inside it.")
         return self
 
     def rate(self, epoch: float) -> float:

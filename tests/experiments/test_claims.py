@@ -58,7 +58,7 @@ def a2(effect):
 def a3(effect):
     rows = frame(recipe=["standard", "adversarial"], eps=[1, 2, 3], seed=[0]).query("recipe == 'standard' or eps > 1")
     better = chance(rows, effect * (rows.recipe == "adversarial"))
-    return rules(11).training_raises_budget(rows.assign(prediction=better))
+    return rules(11).training_raises_budget(rows.assign(prediction=better, norm="linf"))
 
 
 def a4(effect):
@@ -198,6 +198,7 @@ def test_a_table_names_its_accuracy_by_the_attacks_goal():
     rows = frame(eps=[0.1]).assign(prediction=True, js_delta=0.5)
     assert "random_target_accuracy" in composition_table(rows.assign(goal="other class"))
     assert "random_target_accuracy" not in composition_table(rows.assign(goal="untargeted"))
+    assert readable(composition_table(rows.assign(norm="l2"))).eps.tolist() == ["0.1 in L2"]
 
 
 @pytest.mark.parametrize(

@@ -1,3 +1,5 @@
+from dataclasses import replace
+
 import pandas as pd
 import pytest
 
@@ -43,3 +45,12 @@ def test_labels_go_by_name_in_any_order(grid):
 def test_a_label_that_would_mislead_is_an_error(grid, slip, message):
     with pytest.raises(InputError, match=message):
         slip(grid)
+
+
+def test_lambdas_that_share_a_loops_variable_are_an_error():
+    grid = Grid()
+    for share in (0.5, 1):
+        attack = replace(outcome(0.1).attack, function=lambda *given, eps, targets: share)  # noqa: B023
+        grid.add(attack, share=share)
+    with pytest.raises(InputError, match="do the same work"):
+        grid.check_distinct()

@@ -146,10 +146,12 @@ def test_attack_scaled_to_change_a_share(get):
 
 def test_attack_by_a_users_function_is_checked_and_judged_afresh(get):
     def shifted(model, images, labels, *, eps, targets, scale=1):
+        labels += 1  # which must reach nothing
         return images + scale * eps * torch.tensor([-1, 1])
 
     result = get(replace(ATTACK, function=shifted))
     assert result["prediction"].tolist() == [0, 1, 0, 0]
+    assert result["source"].tolist() == [1, 1, 0, 0]
     close(get(replace(ATTACK, function=advlib.fgsm))["images"], MOVED)
     for scale, message in ((1.01, "beyond its budget of 0.08"), (9, r"not within \[0, 1\]")):
         with pytest.raises(InputError, match=message):

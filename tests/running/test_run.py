@@ -88,7 +88,6 @@ def own_notebook(folder, old="", new="", offset=0):
     cells = [cell.replace(old, new) if isinstance(cell, str) else cell for cell in OWN_NOTEBOOK]
     path = write_notebook(folder / "any name {1}.ipynb", *cells)
     (folder / "beside_the_notebook.py").write_text(f"OFFSET = {offset}")
-    sys.modules.pop("beside_the_notebook", None)
     return path
 
 

@@ -7,7 +7,7 @@ import sys
 import textwrap
 import types
 from dataclasses import dataclass, replace
-from functools import partial
+from functools import partial, update_wrapper
 from pathlib import Path
 from typing import Any
 
@@ -51,6 +51,21 @@ def test_an_attack_with_its_images_is_not_the_one_without():
     assert len(set(map(key, attacks))) == 4
 
 
+def helper(x):
+    return x
+
+
+class Scaled:
+    def __init__(self, function, scale):
+        update_wrapper(self, function)
+        self.scale = scale
+
+
+def with_attribute(function, value):
+    function.value = value
+    return function
+
+
 VALUES = [
     lambda n: torch.full((3,), n, dtype=torch.bfloat16),
     lambda n: np.full(3, n),
@@ -65,6 +80,13 @@ VALUES = [
     lambda n: [advlib.bim, advlib.pgd][n - 1],
     lambda n: [torch.sin, torch.cos][n - 1],
     lambda n: [np.sin, np.cos][n - 1],
+    lambda n: Scaled(helper, n),
+    lambda n: torch.vmap(helper, in_dims=n),
+    lambda n: torch.func.grad(helper, argnums=n),
+    lambda n: torch.autocast("cpu", enabled=n == 1)(helper),
+    lambda n: [torch.no_grad, torch.enable_grad][n - 1]()(helper),
+    lambda n: with_attribute(lambda: 0, n),
+    lambda n: [torch.nn.Linear, torch.ao.nn.quantized.Linear][n - 1],
     lambda n: [{"job": replace(FIT, seed=n)}],
 ]
 

@@ -116,6 +116,40 @@ def test_a_slip_in_a_users_job_is_named(function, message, tmp_path):
         Store(tmp_path).get(Calling(function))
 
 
+@dataclass(frozen=True)
+class Text(Job):
+    path: "Path"  # as under `from __future__ import annotations`
+
+    def compute(self, work):
+        return {"text": self.path.read_text()}
+
+
+def test_a_file_in_a_field_is_never_stored_under_another_contents_key(tmp_path):
+    store, file = Store(tmp_path), tmp_path / "text"
+    file.write_text("one")
+    (listed,) = resolve([Text(str(file))])
+    file.write_text("two")
+    with pytest.raises(InputError, match="has changed since this run began"):
+        store.ensure(listed)
+    assert store.get(Text(str(file)))["text"] == "two"
+    file.write_text("one")
+    assert store.get(Text(str(file)))["text"] == "one"
+
+
+def test_a_file_that_a_jobs_code_holds_counts_unless_the_job_writes_to_it(tmp_path, calls):
+    store, source, log = Store(tmp_path), tmp_path / "source", tmp_path / "log"
+
+    def copy(work):
+        log.write_text(log.read_text() + ".")
+        return {"text": source.read_text()}
+
+    log.write_text("")
+    for text in ("one", "one", "two"):
+        source.write_text(text)
+        assert store.get(Calling(copy))["text"] == text
+    assert log.read_text() == ".."
+
+
 def test_a_forgotten_decorator_is_named():
     class Mine(Table):
         size: int

@@ -13,6 +13,7 @@ from advlib.experiments.jobs.composition import (
 )
 from advlib.experiments.jobs.derived_sets import Matched, Relabelled, Resemblance
 from advlib.experiments.jobs.detection import Distances, FitDetector, Scores, Threshold
+from advlib.experiments.jobs.own import FitOwn, Given, OwnDistances, OwnImages
 
 __all__ = [
     "ActiveTraining",
@@ -25,12 +26,16 @@ __all__ = [
     "FeatureDistance",
     "Fit",
     "FitDetector",
+    "FitOwn",
+    "Given",
     "Images",
     "Invariance",
     "Matched",
     "Moons",
     "Network",
     "Outcome",
+    "OwnDistances",
+    "OwnImages",
     "Predictions",
     "Ranking",
     "Relabelled",

@@ -101,7 +101,7 @@ class ActiveTraining(Table):
         rows = work.get(self.ranking)["rows"] if self.ranking else torch.arange(len(images))
         rows = rows[: round(self.fraction * len(rows))].sort().values
         if len(rows):
-            train(model, images[rows], labels[rows], seed=made.seed, **self.recipe.model_dump())
+            train(model, images[rows], labels[rows], seed=made.seed, **dict(self.recipe))
         images, labels, _ = work.get(self.test)
         correct = logits(model, images).argmax(1) == labels
         fooled = correct.clone()

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Literal
+from typing import Any, Literal
 
 import numpy as np
 import pandas as pd
@@ -10,15 +10,19 @@ import torch
 from torch import nn
 
 from advlib._engine.inference import logits
-from advlib._engine.seeds import seeded_order
-from advlib.data import SOURCES, Split, as_floats, check_dataset, locate, read_split
+from advlib._engine.seeds import seeded, seeded_order
+from advlib._engine.user_code import name_of
+from advlib.data import SOURCES, Split, as_floats, check_dataset, locate, mended_names, read_split
 from advlib.errors import InputError, unknown
 from advlib.experiments.jobs.costs import FORWARD, GRADIENT, SIZES, TRIFLE, Shape, training_step
 from advlib.models import ARCHITECTURES, build_model
 from advlib.models.full_size import load_imagenet_weights
 from advlib.settings import Count
 from advlib.store import Choice, Cost, Job, Result, Work
-from advlib.training import Recipe, run_epochs
+from advlib.training import Recipe, run_epochs, train
+
+Part = Literal["train", "fit", "validation", "test", "first half", "second half"]
+_TIMED: dict[Any, Cost | None] = {}  # each design is timed once
 
 
 class Table(Job):
@@ -36,9 +40,10 @@ class Data(Job):
     """The base of jobs that open as a `Split`. `compute` returns "images", "labels" and the names of the "classes"."""
 
     def open(self, result: Result, work: Work) -> Split:
-        images = result["images"]
-        images = images.to(work.device) if images.is_floating_point() else as_floats(images, work.device)
-        return Split(images, result["labels"].to(work.device), result["classes"])
+        for name in Split._fields:
+            if name not in result:
+                raise InputError(f"{type(self).__name__} returned no {name!r}; return images, labels and classes.")
+        return Split(as_floats(result["images"], work.device), result["labels"].to(work.device), result["classes"])
 
     def estimate_shape(self) -> Shape | None:
         """How many images there will be, and how large, if that is known beforehand."""
@@ -48,15 +53,41 @@ class Data(Job):
 class Network(Job):
     """The base of jobs that open as a model, from images in [0, 1] to logits."""
 
-    def estimate_step(self, image: tuple[int, ...], device: torch.device) -> Cost | None:
-        """The time that training takes on one `image` of this shape, and the size of the weights, if known."""
+    def open(self, result: Result, work: Work) -> nn.Module:
+        raise InputError(f"{type(self).__name__} has no open(self, result, work); write one that returns the model.")
+
+    def stand_in(self, shape: Shape, device: torch.device) -> nn.Module | None:
+        """An untrained model of the same design for images of this `shape`, if one can be made at once."""
         return None
+
+    def design_key(self) -> Any:
+        """What networks of one design, and so of one speed, have in common."""
+        return type(self)
+
+    def estimate_step(self, shape: Shape, device: torch.device) -> Cost | None:
+        """The time that training takes on one image of this `shape`, and the size of the weights, if known."""
+        key = self.design_key(), shape.image, device
+        if key not in _TIMED:
+            model = self.stand_in(shape, device)
+            _TIMED[key] = training_step(model, shape, device) if model else None
+        return _TIMED[key]
+
+
+def split_of(part: str) -> str:
+    return "train" if part in ("train", "fit", "validation") else "test"
+
+
+def rows_of(part: str, count: int, limit: int | None) -> torch.Tensor:
+    """Which of a split's `count` images make up a `part`, in a fixed random order."""
+    order, fifth, half = seeded_order(count, 0), count // 5, count // 2
+    parts = {"fit": order[fifth:], "validation": order[:fifth], "first half": order[:half], "second half": order[half:]}
+    return parts.get(part, order)[:limit]
 
 
 def passes(model: Network, data: Data, steps: float, device: torch.device, keeps_images: bool = False) -> Cost | None:
     """The cost of work that takes as long per image as so many training `steps`."""
     shape = data.estimate_shape()
-    step = model.estimate_step(shape.image, device) if shape else None
+    step = model.estimate_step(shape, device) if shape else None
     if shape is None or step is None:
         return None
     return Cost(shape.images * steps * step.seconds, 4 * shape.values if keeps_images else 50 * shape.images)
@@ -66,29 +97,27 @@ def passes(model: Network, data: Data, steps: float, device: torch.device, keeps
 class Images(Data):
     """The first `limit` images of a `part` of a `dataset`, in a fixed random order.
 
-    "fit" and "validation" split the training set 80 to 20.
+    "fit" and "validation" split the training set 80 to 20, and "first half" and "second half" split the test set.
     """
 
     dataset: str
-    part: Literal["train", "fit", "validation", "test"]
+    part: Part
     limit: Count | None = None
 
     def __post_init__(self) -> None:
         super().__post_init__()
         check_dataset(self.dataset)
 
-    @property
-    def _split(self) -> str:
-        return "test" if self.part == "test" else "train"
-
     def compute(self, work: Work) -> Result:
-        images, labels, classes = read_split(self.dataset, self._split)
-        order, cut = seeded_order(len(images), 0), len(images) // 5
-        rows = {"fit": order[cut:], "validation": order[:cut]}.get(self.part, order)[: self.limit]
+        images, labels, classes = read_split(self.dataset, split_of(self.part))
+        rows = rows_of(self.part, len(images), self.limit)
         return {"images": images[rows], "labels": labels[rows], "classes": classes}
 
+    def open(self, result: Result, work: Work) -> Split:
+        return super().open(result, work)._replace(classes=mended_names(self.dataset, result["classes"]))
+
     def files(self) -> list[Path]:
-        return locate(self.dataset, self._split)
+        return locate(self.dataset, split_of(self.part))
 
     def key_choices(self) -> list[Choice]:
         return [Choice(SOURCES, self.dataset)]
@@ -99,9 +128,11 @@ class Images(Data):
     def estimate_shape(self) -> Shape | None:
         if self.dataset not in SIZES:
             return None
-        train, test = SIZES[self.dataset]
-        count = {"train": train, "fit": train - train // 5, "validation": train // 5, "test": test}[self.part]
-        return Shape(count, (1, 16, 16) if self.dataset == "digits" else (3, 32, 32)).limited(self.limit)
+        train_count, test_count = SIZES[self.dataset]
+        count = len(rows_of(self.part, train_count if split_of(self.part) == "train" else test_count, self.limit))
+        if self.dataset == "digits":
+            return Shape(count, (1, 16, 16), classes=10)
+        return Shape(count, (3, 32, 32), SOURCES[self.dataset].classes)
 
     def estimate_cost(self, device: torch.device) -> Cost | None:
         shape = self.estimate_shape()
@@ -126,7 +157,7 @@ class Moons(Data):
         return f"{self.count} points of two half-moons"
 
     def estimate_shape(self) -> Shape:
-        return Shape(self.count, (1, 1, 2))
+        return Shape(self.count, (1, 1, 2), classes=2)
 
     def estimate_cost(self, device: torch.device) -> Cost:
         return TRIFLE
@@ -152,13 +183,29 @@ class Fit(Network):
         if self.pretrained and self.architecture != "densenet121":
             raise InputError(f"There are no pretrained weights for {self.architecture}; only densenet121 has them.")
 
+    @property
+    def name(self) -> str:
+        return self.architecture
+
+    def build(self, channels: int, classes: int, device: torch.device) -> nn.Module:
+        """The untrained network on `device`, from images of `channels` channels to `classes` logits."""
+        return build_model(self.architecture, channels=channels, classes=classes, seed=self.seed, device=device)
+
+    def _checked(self, images: torch.Tensor, classes: int, device: torch.device) -> nn.Module:
+        model = self.build(images.shape[1], classes, device)
+        with seeded(self.seed, device):  # a lazy layer draws its weights now
+            outputs = logits(model, images[:2]).shape[1]
+        if outputs != classes:
+            raise InputError(f"{self.name} has {outputs} classes, but the data has {classes}; let it take classes=.")
+        return model
+
     def compute(self, work: Work) -> Result:
         images, labels, classes = work.get(self.data)
         shape = {"channels": images.shape[1], "classes": len(classes)}
-        model = build_model(self.architecture, **shape, seed=self.seed, device=work.device)
+        model = self._checked(images, len(classes), work.device)
         if self.pretrained:
             try:
-                load_imagenet_weights(model.body)
+                load_imagenet_weights(model.get_submodule("body"))
             except OSError as error:
                 folder = Path(torch.hub.get_dir()) / "checkpoints"
                 raise InputError(f"Could not fetch DenseNet-121's weights ({error}); put them in {folder}.") from error
@@ -166,7 +213,7 @@ class Fit(Network):
         return {**model.state_dict(), "shape": shape}
 
     def open(self, result: Result, work: Work) -> nn.Module:
-        model = build_model(self.architecture, **result["shape"], device=work.device)
+        model = self.build(**result["shape"], device=work.device)
         model.load_state_dict({name: weight for name, weight in result.items() if name != "shape"})
         return model.eval()
 
@@ -179,19 +226,34 @@ class Fit(Network):
             how.append("SAM")
         if self.recipe.adversary:
             how.append("adversarial")
-        return f"{self.architecture} ({', '.join(how)} on {self.data.in_words()})"
+        if self.recipe.label_smoothing:
+            how.append(f"labels smoothed by {self.recipe.label_smoothing:g}")
+        if self.recipe.loss:
+            how.append(name_of(self.recipe.loss))
+        return f"{self.name} ({', '.join(how)} on {self.data.in_words()})"
 
-    def estimate_step(self, image: tuple[int, ...], device: torch.device) -> Cost:
-        return training_step(self.architecture, image, device)
+    def stand_in(self, shape: Shape, device: torch.device) -> nn.Module:
+        return self._checked(shape.example()[0], shape.classes, device).eval()
+
+    def design_key(self) -> Any:
+        return self.architecture
+
+    def rehearse(self, device: torch.device, done: set[Any]) -> None:
+        shape, tried = self.data.estimate_shape(), (self.architecture, self.recipe.loss)
+        if shape and tried not in done:
+            done.add(tried)
+            model = self.stand_in(shape, device)
+            if self.recipe.loss:
+                train(model, *shape.example(), epochs=1, learning_rate=1e-6, loss=self.recipe.loss)
 
     def estimate_cost(self, device: torch.device) -> Cost | None:
         shape = self.data.estimate_shape()
-        if shape is None:
+        step = self.estimate_step(shape, device) if shape else None
+        if shape is None or step is None:
             return None
         per_epoch = 2.0 if self.recipe.sam_radius else 1.0
         if self.recipe.adversary:
             per_epoch += GRADIENT * self.recipe.adversary.steps
-        step = self.estimate_step(shape.image, device)
         return Cost(shape.images * self.recipe.epochs * per_epoch * step.seconds, step.bytes)
 
 

@@ -12,9 +12,10 @@ from scipy.optimize import brentq
 
 from advlib._engine.inference import log_mean_softmax, logits
 from advlib._engine.seeds import generator, mix_seeds, seeded
+from advlib._engine.user_code import accepted, name_of
 from advlib.attacks.fixed_budget import pgd
 from advlib.attacks.fmn import fmn
-from advlib.attacks.foreign import accepted, foreign_attack, name_of
+from advlib.attacks.foreign import foreign_images
 from advlib.attacks.task import random_other_classes
 from advlib.checks import check_sizes
 from advlib.errors import InputError
@@ -25,7 +26,7 @@ from advlib.settings import Count, NonNegative, Proportion
 from advlib.sharpness import sharpness
 from advlib.store import Cost, Job, Result, Work
 from advlib.training import Augmentation, augment
-from advlib.units import in_255ths
+from advlib.units import as_budget
 
 Goal = Literal["untargeted", "other class", "any class", "next class"]
 Norm = Literal["linf", "l2"]
@@ -124,7 +125,9 @@ class Attack(Job):
                 "ensemble": members,
             }
             if self.function:
-                found = foreign_attack(self.function, work.get(self.model), images[span], away_from, **options)
+                given = {"untargeted": labels, "other class": sources}.get(self.goal)  # else a target may equal it
+                given = None if given is None else given[span]
+                found = foreign_images(self.function, work.get(self.model), images[span], given, **options)
                 predictions = logits(model, found).argmax(1)
             else:
                 result = pgd(model, images[span], away_from, **options)
@@ -134,6 +137,16 @@ class Attack(Job):
         aims = {} if targets is None else {"target": targets}
         return {"label": labels, "source": sources.cpu(), **aims, **work.in_chunks(len(images), attack, f"{scale!r}")}
 
+    def rehearse(self, device: torch.device, done: set[Any]) -> None:
+        shape, tried = self.data.estimate_shape(), (self.function, self.goal == "untargeted", self.norm)
+        model = self.model.stand_in(shape, device) if self.function and shape and tried not in done else None
+        if self.function and shape and model and not self.ensemble:
+            done.add(tried)
+            images, labels = (each.to(device) for each in shape.example())
+            targets = None if self.goal == "untargeted" else (labels + 1) % shape.classes
+            sizes = {"eps": self.eps, "steps": self.steps, "step_size": self.step_size, "norm": self.norm}
+            foreign_images(self.function, model, images, labels, **sizes, targets=targets, seed=0, ensemble=None)
+
     def key_fields(self) -> dict[str, Any]:
         """Stored attacks whose keys are silent on it have their images exactly if they were targeted."""
         values = super().key_fields()
@@ -142,7 +155,7 @@ class Attack(Job):
         return values
 
     def in_words(self) -> str:
-        how = [self.goal, f"ε = {in_255ths(self.eps)}" if self.norm == "linf" else f"ε = {self.eps:g} in L2"]
+        how = [self.goal, f"ε = {as_budget(self.eps, self.norm)}"]
         if self.ensemble:
             how.append("Eq 6")
         if self.changing is not None:
@@ -237,7 +250,7 @@ class Composition(Table):
         return {**columns, "js_delta": values, "ensemble_prediction": metric.probabilities(adversarial).argmax(1)}
 
     def open(self, result: Result, work: Work) -> pd.DataFrame:
-        return super().open(result, work).assign(goal=self.attack.goal)  # tables name their accuracy by it
+        return super().open(result, work).assign(goal=self.attack.goal, norm=self.attack.norm)  # for the labels
 
     def in_words(self) -> str:
         judges = f"{len(self.ensemble)} calibrated" if self.calibration else len(self.ensemble)

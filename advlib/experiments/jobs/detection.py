@@ -8,8 +8,8 @@ import torch
 from pydantic import BeforeValidator, Field
 
 from advlib._engine.seeds import mix_seeds
+from advlib._engine.user_code import accepted
 from advlib.attackability import flags, quantile_threshold
-from advlib.attacks.foreign import accepted
 from advlib.attacks.min_perturbation import min_perturbation
 from advlib.attacks.penalty import carlini_wagner, lbfgs
 from advlib.attacks.saliency import jsma
@@ -124,7 +124,7 @@ class FitDetector(Job):
         labels = flags(_stacked(work, self.distances), self.kind, work.get(self.threshold))
         detector = Detector([work.get(each.model) for each in self.distances])
         images = work.get(self.distances[0].data).images
-        return detector.fit(images, labels, seed=self.seed, **self.recipe.model_dump()).state()
+        return detector.fit(images, labels, seed=self.seed, **dict(self.recipe)).state()
 
     def open(self, result: Result, work: Work) -> Detector:
         return Detector.from_state(result, [work.get(each.model) for each in self.distances])
