@@ -4,12 +4,17 @@ ADVLIB_TUNED=0 turns it off. ADVLIB_TUNED=1 turns it on for any device, which is
 """
 
 import os
+import sys
 from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from functools import cache
+from typing import Any
 
 import torch
 from torch import Tensor, nn
+
+from advlib._engine.failures import explained
 
 # Off until the GPU tests have shown that attacks lose no strength by it. Training uses it regardless.
 MIXED_PRECISION_ATTACKS = False
@@ -20,6 +25,18 @@ Call = Callable[[nn.Module, Tensor], Tensor]
 
 def is_tuned(device: torch.device) -> bool:
     return os.environ.get("ADVLIB_TUNED", "1" if device.type == "cuda" else "0") == "1"
+
+
+def uncompiled(model: nn.Module) -> nn.Module:
+    """The model inside `torch.compile(model)`, which can be folded and takes any batch without compiling again."""
+    return getattr(model, "_orig_mod", model)
+
+
+def eagerly() -> AbstractContextManager[Any]:
+    """Runs a model's compiled parts as they were written, since a compiled graph allows only one backward pass."""
+    if "torch._dynamo" not in sys.modules:  # nothing is compiled, and the import takes a second
+        return nullcontext()
+    return torch.compiler.set_stance("force_eager")
 
 
 @dataclass
@@ -37,7 +54,8 @@ class TunedPath:
 
     def __call__(self, call: Call, images: Tensor, *, mixed_precision: bool) -> Tensor:
         if not is_tuned(images.device):
-            return call(self.model, images)
+            with explained(images):
+                return call(self.model, images)
         count, batch = len(images), images
         self.passes_made += count
         if max(self.passes_made, self.passes_expected) > COMPILE_AFTER:
@@ -45,7 +63,8 @@ class TunedPath:
             padded = min(max(1 << (count - 1).bit_length(), 128), self.pad_to)
             if padded > count:
                 batch = torch.cat([images, images.new_zeros(padded - count, *images.shape[1:])])
-        output = _in_mixed_precision(call, self.model, batch) if mixed_precision else call(self.model, batch)
+        with explained(images):
+            output = _in_mixed_precision(call, self.model, batch) if mixed_precision else call(self.model, batch)
         return output[:count].to(images.dtype)
 
 

@@ -14,24 +14,30 @@ from torch.nn.parameter import is_lazy
 
 from advlib._engine import acceleration
 from advlib._engine.devices import default_batch_size, is_out_of_memory, keep_freed_memory
+from advlib._engine.failures import ANY_BATCH, explained
 from advlib._engine.folding import folded
 from advlib._engine.outputs import call_for_features, call_for_logits, watching
 from advlib._engine.progress import progress
+from advlib._engine.seeds import seeded
+from advlib._engine.state import Snapshot, global_streams, holds_generator, left_as_it_was
 from advlib.checks import check_images, check_whole
 from advlib.errors import InputError
+
+REPEATS = 100  # passes over which a model that draws random numbers must give the same logits
 
 
 class Prepared:
     """A model that is ready to run. Made by `prepared`."""
 
-    def __init__(self, model: nn.Module, images: Tensor, batch_size: int | None) -> None:
+    def __init__(self, model: nn.Module, images: Tensor, batch_size: int | None, snapshot: Snapshot) -> None:
+        model = acceleration.uncompiled(model)
         tensors = chain(model.parameters(), model.buffers())
         weights = [tensor for tensor in tensors if not is_lazy(tensor) and tensor.is_floating_point()]
         like = weights[0] if weights else images
         self.device, self.dtype = like.device, torch.promote_types(like.dtype, torch.float32)
         if any(weight.itemsize < 4 or weight.is_inference() for weight in weights):
             model = copy.deepcopy(model).to(self.dtype)
-        self.module = model
+        self.module, self._snapshot = model, snapshot
         self._probe, self._count = images[: min(2, batch_size or 2)], len(images)
         if batch_size:
             self.batch_size = batch_size
@@ -60,8 +66,9 @@ class Prepared:
         return images.to(self.device, self.dtype, copy=True, memory_format=torch.contiguous_format)
 
     def __call__(self, images: Tensor) -> Tensor:
-        """Logits of one batch from the fast copy."""
-        return _without_subnormals(call_for_logits(self.fast, self.place(images))).to(images.device)
+        """Logits of one batch from the fast copy, which can be differentiated more than once."""
+        with explained(images), acceleration.eagerly():
+            return _without_subnormals(call_for_logits(self.fast, self.place(images))).to(images.device)
 
     def step(self, images: Tensor, call: acceleration.Call = call_for_logits, *, exact: bool = False) -> Tensor:
         """The same on the tuned path, for loops with one backward pass per step. `exact` keeps full precision."""
@@ -89,7 +96,7 @@ class Prepared:
     def apply(self, call: acceleration.Call, images: Tensor) -> Tensor:
         """`call` on the model as given, in full precision, batch by batch."""
         parts: list[Tensor] = []
-        with without_tf32(self.device):
+        with without_tf32(self.device), explained(images):
             self.in_batches(len(images), lambda span: parts.append(call(self.module, self.place(images[span]))))
             if parts:
                 return torch.cat(parts)
@@ -97,22 +104,34 @@ class Prepared:
             return call(self.module, self.place(blank))[:0]
 
     def first_contact(self, call: acceleration.Call, images: Tensor) -> Tensor:
-        """`apply`, for images that the model has not yet shown that it can take."""
-        try:
-            return self.apply(call, images)
-        except InputError:
-            raise
-        except Exception as error:  # the user's own code
-            cause = ": ".join([type(error).__name__, *str(error).strip().splitlines()[-1:]])
-            shape = tuple(images.shape)
-            raise InputError(f"The model failed on images of shape {shape} ({cause}); check that they fit.") from error
+        """`apply`, for images that the model has not yet shown that it can take. A random model is refused."""
+        before = global_streams(self.device)
+        with explained(images, "check that they fit"):
+            result = self.apply(call, images)
+        if len(images) and (global_streams(self.device) != before or holds_generator(self.module)):
+            with seeded(0, self.device):  # some models draw numbers that they use only in training
+                self.check_repeatable(REPEATS)
+        return result
 
-    def check_repeatable(self) -> None:
-        first, second = (self.apply(call_for_logits, self._probe).nan_to_num(neginf=0) for _ in range(2))
-        if (first - second).abs().max() > 1e-4 * first.abs().max():
+    def check_repeatable(self, repeats: int = 1) -> None:
+        """Other images come in between, which shows up a model that adapts to what it has seen."""
+        with explained(self._probe, ANY_BATCH):
+            first = self.apply(call_for_logits, self._probe).nan_to_num(neginf=0)
+            changed = self._snapshot.changed()
+            if changed:
+                self.apply(call_for_logits, torch.zeros_like(self._probe))
+                self.apply(call_for_logits, torch.ones_like(self._probe))
+            again = (self.apply(call_for_logits, self._probe).nan_to_num(neginf=0) for _ in range(repeats))
+            differs = any((first - each).abs().max() > 1e-4 * first.abs().max() for each in again)
+        if differs and changed:
             raise InputError(
-                "The model gives different logits for the same image, so success cannot be judged; "
-                "switch its dropout or noise off in eval mode."
+                f"The model changes its own {changed[0]} as it runs, so its answers drift; freeze it in eval mode, "
+                "which for a quantisation-aware model is model.apply(torch.ao.quantization.disable_observer)."
+            )
+        if differs:
+            raise InputError(
+                "The model gives different logits for the same image, so no result could be repeated; "
+                "switch its dropout, noise or random augmentation off in eval mode."
             )
 
     def checked_logits(self, images: Tensor) -> Tensor:
@@ -142,13 +161,20 @@ def _are_probabilities(rows: Tensor) -> bool:
 def in_mode(model: nn.Module, *, training: bool) -> Iterator[None]:
     """Afterwards every submodule is back in the mode that it had."""
     modes = [(module, module.training) for module in model.modules() if hasattr(module, "training")]
-    with suppress(NotImplementedError):  # an exported model's mode is fixed, as is a frozen one's
-        model.train(training)
+    before = getattr(model, "training", training)
+    _switch(model, training)
     try:
         yield
     finally:
+        if before != training:  # `train` may do more than set the flag, such as merging a LoRA layer
+            _switch(model, before)
         for module, mode in modes:
             module.training = mode
+
+
+def _switch(model: nn.Module, training: bool) -> None:
+    with suppress(NotImplementedError):  # an exported model's mode is fixed, as is a frozen one's
+        model.train(training)
 
 
 @contextmanager
@@ -175,8 +201,13 @@ def prepared(model: nn.Module, images: Tensor, batch_size: int | None = None) ->
     if batch_size is not None:
         check_whole(1, batch_size=batch_size)
     keep_freed_memory()
-    with torch.inference_mode(False), torch.enable_grad(), in_mode(model, training=False):
-        ready = Prepared(model, images, batch_size)
+    with (
+        torch.inference_mode(False),
+        torch.enable_grad(),
+        left_as_it_was(model) as snapshot,
+        in_mode(model, training=False),
+    ):
+        ready = Prepared(model, images, batch_size, snapshot)
         with torch.autocast(ready.device.type, enabled=False):
             yield ready
 

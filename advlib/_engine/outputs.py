@@ -1,6 +1,6 @@
 """Reading logits and features from whatever a model returns."""
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
@@ -21,15 +21,43 @@ def call_for_logits(model: nn.Module, images: Tensor) -> Tensor:
     output = model(images)
     found = output.get("logits") if isinstance(output, Mapping) else getattr(output, "logits", output)
     if isinstance(found, tuple | list) and found:
+        _check_order(model, found)
         found = found[0]
     if not isinstance(found, Tensor):
         raise InputError(f"The model returned a {type(output).__name__} without logits; make it return them.")
+    if found.shape in ((len(images),), (len(images), 1)):
+        raise InputError(
+            "The model returns one logit z per image, and at least two classes are needed; "
+            "return torch.nn.functional.pad(z.view(-1, 1), (1, 0)), which gives the same probabilities."
+        )
     if found.ndim != 2 or len(found) != len(images) or found.shape[1] < 2:
         raise InputError(
             f"The model returned shape {tuple(found.shape)} for {len(images)} images; "
             "it must return one row of logits per image, with at least two classes."
         )
     return found
+
+
+def _check_order(model: nn.Module, outputs: Sequence[Any]) -> None:
+    """Refuses (features, logits), which would pass for the logits of many classes."""
+    widths = [each.shape[1] if isinstance(each, Tensor) and each.ndim == 2 else 0 for each in outputs]
+    for other in widths[1:]:
+        if widths[0] and other not in (0, 1, widths[0]) and _looks_like_features(model, widths[0], other):
+            raise InputError(
+                f"The model returns {widths[0]} values per image and then {other}, and the first look like features; "
+                'return the logits alone, or as {"logits": logits}.'
+            )
+
+
+def _looks_like_features(model: nn.Module, width: int, other: int) -> bool:
+    """Judged by the weights' shapes: a layer turns features into logits, and no layer reads the logits."""
+    layers = [(weight.shape[1], weight.shape[0]) for weight in model.parameters() if weight.ndim > 1]  # in, out
+    if ((width, other) in layers) != ((other, width) in layers):
+        return (width, other) in layers
+    read = [inputs for inputs, _ in layers]
+    if (width in read) != (other in read):
+        return width in read
+    return width > other
 
 
 @contextmanager

@@ -8,6 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from advlib._engine.failures import explained
 from advlib.errors import unknown
 
 DUAL = {"linf": "l1", "l2": "l2"}
@@ -87,7 +88,8 @@ def gradient_of(values: Tensor, x: Tensor, *, keep_graph: bool = False) -> Tenso
     """The gradient of each image's value. It is zero where the model gives none."""
     if not values.requires_grad:
         return torch.zeros_like(x)
-    (gradient,) = torch.autograd.grad(values.sum(), x, retain_graph=keep_graph, materialize_grads=True)
+    with explained(x):
+        (gradient,) = torch.autograd.grad(values.sum(), x, retain_graph=keep_graph, materialize_grads=True)
     return torch.nan_to_num(gradient, out=torch.empty_like(x))
 
 

@@ -32,6 +32,9 @@ def match_features(
     size = check_sizes(step_size, 1, "step_size")
     with prepared(model, sources, batch_size) as ready:
         result = torch.empty_like(sources, dtype=ready.dtype)
+        if len(sources):
+            ready.first_contact(call_for_features, sources[:2])
+            ready.check_repeatable()
 
         def match(span: slice) -> None:
             ready.tuned.passes_expected = steps * len(sources)

@@ -167,6 +167,8 @@ def _goals(
     model.check_repeatable()
     if members:  # raises if the classes differ
         log_mean_softmax([each.checked_logits(sample).cpu() for each in (model, *members)])
+    for member in members:
+        member.check_repeatable()
     given = None if labels is None else check_labels(labels, count, logits.shape[1]).to(model.device)
     if targets is not None:
         targets = check_labels(targets, count, logits.shape[1], "targets").to(model.device)
