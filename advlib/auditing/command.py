@@ -3,10 +3,12 @@
 import os
 from argparse import Namespace
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
 import torch
+from scipy.stats import binomtest
 from torch import Tensor, nn
 
 from advlib._engine.devices import pick_device
@@ -18,8 +20,11 @@ from advlib.data import DATASETS, as_floats, read_split
 from advlib.data.image_files import ImageFiles, find_images, read_npz
 from advlib.errors import InputError
 from advlib.experiments.project import numbered
-from advlib.models.loading import Loaded, load_model, match_classes
+from advlib.models.class_names import match_classes, read_class_names, short_name
+from advlib.models.loading import Loaded, load_model
 from advlib.settings import Count, Natural, NonNegative, Settings
+
+ORDER_SAMPLE = 100  # images on which two orders of numbered folders are compared
 
 
 class Numbers(Settings):
@@ -48,18 +53,14 @@ def run(arguments: Namespace) -> None:
     check_free(out)
     loaded = load_model(arguments.model, arguments.weights)
     loaded.model.to(device)
-    if arguments.classes:
-        try:
-            lines = arguments.classes.expanduser().read_text("utf-8-sig").strip().splitlines()
-        except UnicodeDecodeError:
-            raise InputError(f"{arguments.classes} is not UTF-8 text; save it as UTF-8.") from None
-        loaded = loaded._replace(class_names=[line.strip() for line in lines])
-    loaded = loaded._replace(side=numbers.size or loaded.side)
-    siblings = [_sibling(name, arguments.model).to(device) for name in arguments.sibling]
-    data = _read(arguments.data, loaded, not arguments.no_labels, numbers.limit, numbers.seed)
+    if numbers.size and numbers.size != loaded.side:
+        loaded = loaded._replace(side=numbers.size, resize=None)
+    siblings = [_sibling(name, arguments.model, loaded) for name in arguments.sibling]
+    read = partial(_read, loaded=loaded, classes_file=arguments.classes, labelled=not arguments.no_labels)
+    data = read(arguments.data, limit=numbers.limit, seed=numbers.seed)
     reference: ImageSource | tuple[ImageSource, Tensor] | None = None
     if arguments.reference:
-        clean = _read(arguments.reference, loaded, not arguments.no_labels, None, numbers.seed)
+        clean = read(arguments.reference, limit=None, seed=numbers.seed)
         reference = clean.images if clean.labels is None else (clean.images, clean.labels)
     out.mkdir(parents=True, exist_ok=True)  # a bad folder fails now, not after the work
 
@@ -67,7 +68,7 @@ def run(arguments: Namespace) -> None:
         loaded.model,
         data.images,
         data.labels,
-        ensemble=siblings or None,
+        ensemble=[sibling.model.to(device) for sibling in siblings] or None,
         reference=reference,
         norm=arguments.norm,
         class_names=data.class_names,
@@ -76,25 +77,35 @@ def run(arguments: Namespace) -> None:
     )
     weights = f" with {Path(arguments.weights).name}" if arguments.weights else ""
     report.notes += [f"Model: {Path(arguments.model).name}{weights}. Data: {Path(arguments.data).name}.", *data.notes]
+    report.notes += [note for each in (loaded, *siblings) for note in each.notes]
     page = report.save(out)
     print(report, f"Report: {page.resolve()}", sep="\n")
 
 
-def _sibling(name: str, audited: str) -> nn.Module:
+def _sibling(name: str, audited_name: str, audited: Loaded) -> Loaded:
     """A weights file for the audited architecture, another model, or MODEL@WEIGHTS."""
     if Path(name).is_file() or (
         Path(name).suffix in (".pt", ".pth", ".ckpt", ".bin", ".safetensors") and "@" not in name
     ):
-        return load_model(audited, name).model
+        return load_model(audited_name, name)
     model, _, weights = name.partition("@")
-    return load_model(model, weights or None).model
+    sibling = load_model(model, weights or None)
+    ours, theirs = audited.class_names or [], sibling.class_names or []
+    if ours != theirs and sorted(ours) == sorted(theirs):
+        raise InputError(
+            f"The sibling {name} has the model's classes in another order; pass one that was trained alike."
+        )
+    if sibling.resize:
+        note = f"The sibling {Path(model).name} sees the audited model's images, without its own resizing and crop."
+        sibling = sibling._replace(notes=(*sibling.notes, note))
+    return sibling
 
 
 def _printable(path: Path) -> str:
     return os.fsencode(path.as_posix()).decode(errors="replace")
 
 
-def _takes(model: nn.Module, images: ImageFiles) -> bool:
+def _takes(model: nn.Module, images: ImageSource) -> bool:
     try:
         logits(model, images[:1])
     except InputError:
@@ -102,7 +113,31 @@ def _takes(model: nn.Module, images: ImageFiles) -> bool:
     return True
 
 
-def _read(source: str, loaded: Loaded, labelled: bool, limit: int | None, seed: int) -> Dataset:
+def _check_folder_order(model: nn.Module, images: ImageFiles, files: list[Path], folders: list[str]) -> None:
+    """Numbered folders are read as class indices, but torchvision's ImageFolder sorts them as text: 0, 1, 10, 11, 2."""
+    as_text = {name: index for index, name in enumerate(sorted(set(folders)))}
+    disputed = [row for row in seeded_order(len(files), 0).tolist() if as_text[folders[row]] != int(folders[row])]
+    as_number_hits = as_text_hits = 0
+    for row in disputed[:ORDER_SAMPLE]:
+        prediction = int(logits(model, replace(images, paths=[files[row]])[:]).argmax())
+        as_number_hits += prediction == int(folders[row])
+        as_text_hits += prediction == as_text[folders[row]]
+    if as_text_hits > 2 * as_number_hits and binomtest(as_text_hits, as_text_hits + as_number_hits).pvalue < 0.01:
+        raise InputError(
+            f"The model fits the folders sorted as text ({', '.join(list(as_text)[:4])}, …) on {as_text_hits} images, "
+            f"and their numbers on {as_number_hits}; list the folders' names in the model's order with --classes FILE."
+        )
+
+
+def _takes_one_size(loaded: Loaded) -> bool:
+    if not loaded.resize or not loaded.side:
+        return False
+    return not _takes(loaded.model, torch.zeros(1, len(loaded.resize.order), loaded.side + 32, loaded.side + 32))
+
+
+def _read(
+    source: str, loaded: Loaded, classes_file: Path | None, labelled: bool, limit: int | None, seed: int
+) -> Dataset:
     """A named set's test split, a folder or an .npz file. With a limit, a seeded sample of it."""
 
     def sample(count: int) -> Tensor:
@@ -110,17 +145,22 @@ def _read(source: str, loaded: Loaded, labelled: bool, limit: int | None, seed: 
 
     path, notes = Path(source).expanduser(), []
     images: ImageSource
-    texts = labels = own_classes = None
+    texts = labels = own_classes = folders = None
+    if (source in DATASETS or not path.is_dir()) and _takes_one_size(loaded):
+        loaded = loaded._replace(side=None)  # --size would not help, and the model's own error names what does
     if source not in DATASETS and path.is_dir():
         files, folders, skipped = find_images(path)
         rows = sample(len(files)).tolist()
-        images = ImageFiles.of([files[row] for row in rows], loaded.side, crop=loaded.crop)
+        images = ImageFiles.of([files[row] for row in rows], loaded.side, loaded.resize)
         grey = replace(images, channels=1)
         images = grey if not _takes(loaded.model, images) and _takes(loaded.model, grey) else images
         names = [_printable(files[row].relative_to(path)) for row in rows]
         if folders:
             texts = [folders[row] for row in rows]
-        notes.append(f"Any image of another size was scaled and centre-cropped. Other files passed over: {skipped}.")
+        resizing = "Any image of another size was scaled and centre-cropped."
+        if loaded.resize:
+            resizing = "Images were resized and cropped by the model's own preprocessing."
+        notes.append(f"{resizing} Other files passed over: {skipped}.")
     else:
         if source in DATASETS:
             pixels, labels, own_classes = read_split(source, "test")
@@ -144,6 +184,8 @@ def _read(source: str, loaded: Loaded, labelled: bool, limit: int | None, seed: 
             )
 
     classes, class_names = logits(loaded.model, images[:1]).shape[1], loaded.class_names
+    if classes_file:
+        class_names = read_class_names(classes_file, classes)
     if class_names and len(class_names) != classes:
         raise InputError(f"There are {len(class_names)} class names for a model of {classes} classes; give one each.")
     if own_classes and labels is not None and labelled:
@@ -154,5 +196,8 @@ def _read(source: str, loaded: Loaded, labelled: bool, limit: int | None, seed: 
     if texts and labelled:
         indices = match_classes(sorted(set(texts)), class_names, classes)
         labels = torch.tensor([indices[text] for text in texts])
-    shown = [name.partition(",")[0] for name in class_names] if class_names else own_classes if labelled else None
+        by_index = all(map(str.isdecimal, folders or [])) and not any(map(str.isdecimal, class_names or []))
+        if folders and by_index and isinstance(images, ImageFiles):
+            _check_folder_order(loaded.model, images, files, folders)
+    shown = [short_name(name) for name in class_names] if class_names else own_classes if labelled else None
     return Dataset(images, labels if labelled else None, names, shown, notes)

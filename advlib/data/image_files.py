@@ -1,7 +1,9 @@
 """Users' own images: a folder of class folders, or an .npz file."""
 
+import re
+import warnings
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
@@ -16,14 +18,27 @@ from advlib.errors import InputError
 
 SUFFIXES = {".png", ".jpg", ".jpeg", ".jfif", ".webp", ".avif", ".bmp", ".gif", ".tif", ".tiff", ".ppm", ".pgm"}
 MAX_SIDE = 1024
+MAX_PIXELS = 8192**2  # in one file, which is decoded whole
+MAX_ASPECT = 100  # a resize of the shorter side would make a thinner image huge
+
+Resize = Callable[[Image.Image], Image.Image]
 
 
 @contextmanager
 def _opened(path: Path) -> Iterator[Image.Image]:
+    too_large = InputError(f"The image {path} has more than {MAX_PIXELS:,} pixels; scale it down or remove it.")
     try:
-        with Image.open(path) as image:
+        with warnings.catch_warnings(action="ignore", category=Image.DecompressionBombWarning):
+            image = Image.open(path)
+        with image:
+            if image.width * image.height > MAX_PIXELS:
+                raise too_large
             yield image
-    except (OSError, ValueError, SyntaxError, Image.DecompressionBombError) as error:
+    except InputError:
+        raise
+    except Image.DecompressionBombError:
+        raise too_large from None
+    except (OSError, ValueError, SyntaxError) as error:
         raise InputError(f"Could not read the image {path} ({error}); repair or remove it.") from error
 
 
@@ -33,9 +48,26 @@ def _upright_size(path: Path) -> tuple[int, int]:
         return (image.height, image.width) if turned else image.size
 
 
-def _fit(image: Image.Image, size: tuple[int, int], crop: float = 1) -> Image.Image:
-    """The central `crop` of the image, scaled to cover `size`. An image of that size already is left alone."""
-    return image if image.size == size else ImageOps.fit(image, size, Image.Resampling.BICUBIC, bleed=(1 - crop) / 2)
+def _check_depth(paths: Sequence[Path]) -> None:
+    """Scanners put 8 to 14 bits into 16-bit files, which would read as nearly black. One dark image proves nothing."""
+    ranges = []
+    for path in paths:
+        with _opened(path) as image:
+            if image.mode.startswith("I"):
+                values = np.asarray(image)
+            elif re.search(";16[BLN]", str(getattr(image, "tile", ""))):  # in colour, Pillow keeps the upper byte
+                values = np.asarray(image.convert("RGB")).astype(np.uint16) << 8
+            else:
+                continue
+        if values.max() >= 2**14:
+            return
+        ranges.append((values.min(), values.max(), path))
+    if ranges:
+        low, high = min(each[0] for each in ranges), max(each[1] for each in ranges)
+        raise InputError(
+            f"The 16-bit images, such as {ranges[0][2]}, only run from {low} to {high} of 65535, so look black; "
+            "scale them as the model's training did, and save them with 8 bits or pass an .npz of floats in [0, 1]."
+        )
 
 
 @dataclass(frozen=True)
@@ -45,16 +77,19 @@ class ImageFiles:
     paths: Sequence[Path]
     size: tuple[int, int]  # width, height
     channels: int = 3
-    crop: float = 1
+    resize: Resize | None = None  # a model's own; without it, an image of another size is scaled and centre-cropped
 
     @classmethod
-    def of(cls, paths: Sequence[Path], side: int | None = None, crop: float = 1) -> "ImageFiles":
-        """Without `side`, all images take the most common size. Every header is read, so a bad file fails now."""
+    def of(cls, paths: Sequence[Path], side: int | None = None, resize: Resize | None = None) -> "ImageFiles":
+        """The size is what `resize` gives, else `side`, else the most common one. A bad header fails now."""
         common = Counter(map(_upright_size, paths)).most_common(1)[0][0]
         size = (side, side) if side else common
+        if resize:
+            size = resize(Image.new("RGB", (64, 64))).size
         if max(size) > MAX_SIDE:
             raise InputError(f"Images of {size[0]}×{size[1]} exceed {MAX_SIDE} a side; give the model's input --size.")
-        return cls(paths, size, crop=crop)
+        _check_depth(paths)
+        return cls(paths, size, resize=resize)
 
     def __len__(self) -> int:
         return len(self.paths)
@@ -65,15 +100,31 @@ class ImageFiles:
         return torch.from_numpy(pixels).permute(0, 3, 1, 2).contiguous() / 255
 
     def _read(self, path: Path) -> np.ndarray:
-        with _opened(path) as file:
-            image = ImageOps.exif_transpose(file)
-            if image.mode == "F":
-                raise ValueError("floating-point pixels have no fixed range")
-            if image.mode.startswith("I"):  # 16 bits, which `convert` would clip instead of scaling
-                image = Image.fromarray((np.asarray(image) / 257).round().clip(0, 255).astype(np.uint8))
-            if image.has_transparency_data:
-                image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
-            return np.asarray(_fit(image.convert("L" if self.channels == 1 else "RGB"), self.size, self.crop))
+        mode = "L" if self.channels == 1 else "RGB"
+        with _opened(path) as image:
+            ImageOps.exif_transpose(image, in_place=True)
+            image = _opaque_bytes(image).convert(mode)
+            if self.resize and max(image.size) > MAX_ASPECT * min(image.size):
+                raise ValueError(f"one side is over {MAX_ASPECT} times the other")
+        if self.resize:
+            image = self.resize(image).convert(mode)
+        elif image.size != self.size:
+            image = ImageOps.fit(image, self.size, Image.Resampling.BICUBIC)
+        return np.asarray(image)
+
+
+def _opaque_bytes(image: Image.Image) -> Image.Image:
+    if image.mode == "F":
+        raise ValueError("floating-point pixels have no fixed range")
+    if image.mode.startswith("I"):  # 16 bits, which `convert` would clip instead of scaling
+        values = np.asarray(image)
+        if values.min() < 0 or values.max() > 65535:
+            raise ValueError(f"its values run from {values.min()} to {values.max()}, not within 0 to 65535")
+        image = Image.fromarray((values / np.float32(257)).round().astype(np.uint8))
+    if image.has_transparency_data:
+        colour = image if image.mode == "RGBA" else image.convert("RGBA")
+        image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), colour)
+    return image
 
 
 def _walk(folder: Path, above: frozenset[Path]) -> Iterator[Path]:

@@ -1,122 +1,54 @@
 """Users' own models: a factory in their code with a weights file, or a name on timm or Hugging Face."""
 
 import importlib
-import pickle
+import json
 import runpy
 import sys
-from collections.abc import Mapping, Sequence
-from pathlib import Path
+from collections.abc import Mapping
+from functools import partial
+from pathlib import Path, PureWindowsPath
 from typing import Any, NamedTuple
 
-import torch
-from safetensors.torch import load_file
+from PIL import Image
 from torch import Tensor, nn
-from torch.nn.parameter import is_lazy
 
 from advlib.errors import InputError
+from advlib.models.class_names import match_classes as match_classes
+from advlib.models.preprocessing import Normalised as Normalised
+from advlib.models.preprocessing import Preprocessing, Transform, measure, output_size
+from advlib.models.weights import load_and_describe
+from advlib.models.weights import load_weights as load_weights
 
 
 class Loaded(NamedTuple):
-    """A `model`, with what its source says of it: `class_names`, the `side` of its images, and their central `crop`."""
+    """A `model`, with what its source says of it: `class_names`, and the `side` of its images if they are square.
+
+    `resize` takes a PIL image to the one that the model should see. `notes` say which weights were chosen.
+    """
 
     model: nn.Module
     class_names: list[str] | None = None  # other names for a class follow its first, after commas
     side: int | None = None
-    crop: float = 1
-
-
-class Normalised(nn.Module):
-    """A model that expects normalised input, made into one that takes pixels in [0, 1]."""
-
-    mean: Tensor
-    std: Tensor
-
-    def __init__(self, model: nn.Module, mean: Sequence[float], std: Sequence[float]) -> None:
-        super().__init__()
-        self.register_buffer("mean", torch.tensor(mean).view(-1, 1, 1))
-        self.register_buffer("std", torch.tensor(std).view(-1, 1, 1))
-        self.model = model
-
-    def forward(self, images: Tensor) -> Any:
-        return self.model((images - self.mean) / self.std)
-
-
-def _bare(name: str) -> str:
-    """A key without what DataParallel and torch.compile put before it."""
-    while name.startswith(("module.", "_orig_mod.")):
-        name = name.partition(".")[2]
-    return name.replace("._orig_mod.", ".")
-
-
-def _fits(value: Any, own: Tensor) -> bool:
-    return isinstance(value, Tensor) and (is_lazy(own) or value.shape == own.shape)
-
-
-def load_weights(model: nn.Module, path: str | Path) -> nn.Module:
-    """Load the safetensors file or checkpoint at `path` into `model`, without running pickled code.
-
-    A mismatch leaves the model as it was.
-    """
-    path = Path(path).expanduser()
-    if not path.is_file():
-        raise InputError(f"There is no weights file {path}; check the path.")
-    try:
-        state = load_file(path) if path.suffix == ".safetensors" else torch.load(path, "cpu", weights_only=True)
-    except Exception as error:  # a wrong file fails wherever its first odd byte leads
-        with path.open("rb") as file:
-            head = file.read(100).lstrip()
-        cause = (
-            "it is damaged, or is not a state dict from torch.save with its default settings; fetch or save it again"
-        )
-        if head.startswith((b"<", b"version https://git-lfs")):
-            cause = "it is a web page or a Git LFS pointer; download the file itself"
-        elif isinstance(error, pickle.UnpicklingError) and "GLOBAL" in str(error):
-            cause = "it holds pickled code, which is never run; save model.state_dict() instead"
-        raise InputError(f"Could not load {path}: {cause}.") from error
-    for wrapper in ("state_dict", "model_state_dict", "model_state", "model", "net"):
-        if isinstance(state, Mapping) and isinstance(state.get(wrapper), Mapping):
-            state = state[wrapper]
-    if not isinstance(state, Mapping):
-        raise InputError(f"{path} holds a {type(state).__name__}, not named weights; save model.state_dict().")
-
-    own = model.state_dict()
-    names = {_bare(name): name for name in own}
-    given = {names.get(_bare(str(name)), name): value for name, value in state.items()}
-    given = {name: tensor for name, tensor in own.items() if name.endswith("num_batches_tracked")} | given
-    problems = [
-        *(f"it lacks {name}" for name in own if name not in given),
-        *(f"the model has no {name}" for name in given if name not in own),
-        *(f"{name} has another shape" for name in own if name in given and not _fits(given[name], own[name])),
-    ]
-    if problems:
-        more = f", and {len(problems) - 1} more" if len(problems) > 1 else ""
-        keys = f"its first key is {next(iter(state), None)}"
-        raise InputError(f"{path} does not fit the model ({problems[0]}{more}; {keys}); pass this model's state dict.")
-    model.load_state_dict(given)
-    return model
+    resize: Preprocessing | None = None
+    notes: tuple[str, ...] = ()
 
 
 def load_model(name: str, weights: str | Path | None = None) -> Loaded:
     """Build a model, and load the file `weights` into it if there is one.
 
-    `name` is `module:factory`, `file.py:factory`, `timm/<name>`, or another repository on Hugging Face.
+    `name` is `module:factory`, `file.py:factory`, `timm/<name>`, another repository on Hugging Face, or a saved folder.
     """
-    if ":" in name:
+    path = Path(name).expanduser()
+    is_factory = ":" in name and not path.is_dir() and not {"/", "\\"} & set(name.rpartition(":")[2])
+    if is_factory:
         loaded = _from_factory(*name.rsplit(":", 1))
-    elif name.endswith(".py") or Path(name).is_file():
+    elif name.endswith(".py") or path.is_file():
         raise InputError(f"{name} is a file; name the model as file.py:factory, and give weights with --weights.")
     else:
-        try:
-            loaded = _from_timm(name) if name.startswith("timm/") or "/" not in name else _from_transformers(name)
-        except ImportError as error:
-            raise InputError(
-                f"Loading {name} needs {error.name}; in advlib's folder run pip install '.[hub]'."
-            ) from error
-        except Exception as error:  # the hub clients' errors share no base class
-            cause = str(error).partition("\n")[0].rstrip(".")
-            raise InputError(f"Could not load {name} ({cause}); check the name and the network.") from error
+        loaded = _from_hub(name)
     if weights is not None:
-        load_weights(loaded.model if ":" in name else loaded.model.get_submodule("model"), weights)
+        notes = load_and_describe(loaded.model if is_factory else loaded.model.get_submodule("model"), weights)
+        loaded = loaded._replace(notes=(*loaded.notes, *notes))
     loaded.model.eval()
     return loaded
 
@@ -138,16 +70,40 @@ def _from_factory(module: str, factory: str) -> Loaded:
     return Loaded(model, None if class_names is None else [str(each) for each in class_names])
 
 
+def _from_hub(name: str) -> Loaded:
+    folder = Path(name).expanduser()
+    saved = (folder / "config.json").is_file()
+    if not saved and (PureWindowsPath(name).anchor or name.startswith((".", "~")) or "\\" in name):
+        raise InputError(f"There is no saved model at {name}; give the folder that holds its config.json.")
+    try:
+        if saved:
+            config = json.loads((folder / "config.json").read_bytes())
+            by_timm = "architecture" in config and "model_type" not in config
+            return _from_timm(f"local-dir:{folder}") if by_timm else _from_transformers(str(folder))
+        return _from_timm(name) if name.startswith("timm/") or "/" not in name else _from_transformers(name)
+    except InputError:
+        raise
+    except ImportError as error:
+        raise InputError(f"Loading {name} needs {error.name}; in advlib's folder run pip install '.[hub]'.") from error
+    except Exception as error:  # the hub clients' errors share no base class
+        cause = str(error).partition("\n")[0].rstrip(".")
+        fix = "save the model and its image processor there again" if saved else "check the name and the network"
+        raise InputError(f"Could not load {name} ({cause}); {fix}.") from error
+
+
 def _from_timm(name: str) -> Loaded:
     import timm.data
 
     model: Any = timm.create_model(name.removeprefix("timm/"), pretrained=True)
     config = timm.data.resolve_model_data_config(model)
     names = model.pretrained_cfg.get("label_names")
-    if subset := timm.data.infer_imagenet_subset(model):
-        info = timm.data.ImageNetInfo(subset)
-        names = [f"{info.label_name_to_description(synset, detailed=False)}, {synset}" for synset in info.label_names()]
-    return Loaded(Normalised(model, config["mean"], config["std"]), names, config["input_size"][-1], config["crop_pct"])
+    if isinstance(names, Mapping):
+        by_index = {int(index): each for index, each in names.items()}
+        names = [by_index.get(index, f"class {index}") for index in range(model.num_classes)]
+    if not names and (subset := timm.data.infer_imagenet_subset(model)):
+        names = _imagenet_names(subset)
+    transform = timm.data.create_transform(**config)
+    return _wrapped(name, model, names, transform, config["input_size"][0], config["mean"], config["std"])
 
 
 def _from_transformers(name: str) -> Loaded:
@@ -155,36 +111,46 @@ def _from_transformers(name: str) -> Loaded:
 
     model, report = AutoModelForImageClassification.from_pretrained(name, output_loading_info=True)
     if report["missing_keys"]:
-        raise ValueError("it has no trained classification head")
+        raise InputError(f"{name} has no trained classification head; name a model that was trained to classify.")
     processor = AutoImageProcessor.from_pretrained(name)
-    side = processor(images=torch.zeros(3, 256, 256, dtype=torch.uint8), return_tensors="pt").pixel_values.shape[-1]
-    crop = getattr(processor, "crop_pct", None) or side / (processor.size.get("shortest_edge") or side)
-    mean, std = (processor.image_mean, processor.image_std) if processor.do_normalize else ([0.0], [1.0])
     names = [model.config.id2label[index] for index in range(model.config.num_labels)]
-    return Loaded(Normalised(model, mean, std), names, side, crop)
+    mean, std = getattr(processor, "image_mean", None), getattr(processor, "image_std", None)
+    channels = getattr(model.config, "num_channels", 3)
+    return _wrapped(name, model, names, partial(_processed, processor), channels, mean, std)
 
 
-def match_classes(found: Sequence[str], class_names: Sequence[str] | None, classes: int) -> dict[str, int]:
-    """Each folder name's class index, by one of the class's names or else as a number. It never guesses."""
+def _processed(processor: Any, image: Image.Image) -> Tensor:
+    return processor(images=image, return_tensors="pt").pixel_values[0]
 
-    def plain(text: str) -> str:
-        return " ".join(text.replace("_", " ").replace("-", " ").casefold().split())
 
-    known: dict[str, set[int]] = {}
-    for index, names in enumerate(class_names or ()):
-        for name in (names, *names.split(",")):
-            known.setdefault(plain(name), set()).add(index)
-    numbered = any(name.isdecimal() for name in known)  # then a number is a name, and never an index
-    matched = {}
-    for name in found:
-        indices = known.get(plain(name), set())
-        if not indices and not numbered and name.isdecimal() and int(name) < classes:
-            indices = {int(name)}
-        if len(indices) != 1:
-            cause = f"fits the model's classes {sorted(indices)}" if indices else "is none of the model's classes"
-            raise InputError(
-                f"The class {name!r} {cause}; name folders by class index (0 to {classes - 1}), "
-                "list the model's class names in order with --classes FILE, or pass --no-labels."
-            )
-        matched[name] = min(indices)
-    return matched
+def _wrapped(
+    name: str, model: nn.Module, names: list[str] | None, transform: Transform, channels: int, mean: Any, std: Any
+) -> Loaded:
+    if channels not in (1, 3):
+        raise InputError(f"{name} takes {channels} channels, not 1 or 3; build it in a function, as file.py:factory.")
+    own = measure(name, transform, channels, mean, std)
+    size = output_size(name, own)
+    side = size[0] if size and size[0] == size[1] else None
+    return Loaded(Normalised(model, own.mean, own.std, own.order), _with_synsets(names), side, own if size else None)
+
+
+def _imagenet_names(subset: str) -> list[str]:
+    from timm.data import ImageNetInfo
+
+    info = ImageNetInfo(subset)
+    return [f"{info.label_name_to_description(synset, detailed=False)}, {synset}" for synset in info.label_names()]
+
+
+def _with_synsets(names: list[str] | None) -> list[str] | None:
+    """ImageNet's folders go by synset, so add those to names that are ImageNet's 1,000 in the usual order."""
+    if not names or len(names) != 1000:
+        return names
+    usual = [name.split(", ") for name in _imagenet_names("imagenet-1k")]
+    pairs = list(zip(names, usual, strict=True))
+    # A few differ between the lists in use, such as "crane2". Any that belongs to another class shows another order.
+    differing = {name.split(", ")[0] for name, synonyms in pairs if name.split(", ")[0] not in synonyms}
+    if len(differing) > 20 or any(differing & {synonyms[0], synonyms[-1]} for synonyms in usual):
+        return names
+    return [
+        ", ".join(synonyms) if name in ", ".join(synonyms) else f"{name}, {synonyms[-1]}" for name, synonyms in pairs
+    ]

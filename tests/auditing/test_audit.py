@@ -1,3 +1,5 @@
+from pathlib import Path
+
 import numpy as np
 import pandas as pd
 import pytest
@@ -152,29 +154,69 @@ def test_the_command_names_bad_input_in_one_line(project, arguments, message, ca
     assert message in line
 
 
-@pytest.mark.slow
-def test_a_timm_model_gets_its_own_normalisation_and_names(monkeypatch):
-    timm = pytest.importorskip("timm")
-    bare = timm.create_model("resnet18.a1_in1k").eval()
-    monkeypatch.setattr(timm, "create_model", lambda name, pretrained: bare)
-    loaded, x = advlib.load_model("timm/resnet18.a1_in1k"), grey_images(1)
-    mean, std = torch.tensor([[0.485, 0.456, 0.406], [0.229, 0.224, 0.225]])[..., None, None]
-    torch.testing.assert_close(loaded.model(x), bare((x - mean) / std))
-    assert (loaded.class_names[1], loaded.side) == ("goldfish, Carassius auratus, n01443537", 224)
+def audited(*arguments):
+    assert main(["audit", *arguments, "--out", "out"]) == 0
+    return pd.read_csv("out/samples.csv")
 
 
-@pytest.mark.slow
-def test_a_transformers_model_sees_what_its_processor_would_give(tmp_path):
-    hub = pytest.importorskip("transformers")
-    sizes = {"hidden_size": 8, "num_hidden_layers": 1, "num_attention_heads": 1, "image_size": 6, "patch_size": 3}
-    bare = hub.ViTForImageClassification(hub.ViTConfig(**sizes, id2label={0: "cat", 1: "dog"})).eval()
-    processor = hub.ViTImageProcessor(size={"height": 6, "width": 6}, image_mean=[0.1, 0.2, 0.3])
-    for each in (bare, processor):
-        each.save_pretrained(tmp_path)
-    loaded, pixels = advlib.load_model(str(tmp_path)), (IMAGES[:1] * 255).byte()
-    expected = bare(**processor(images=pixels, return_tensors="pt")).logits
-    torch.testing.assert_close(advlib.logits(loaded.model, pixels / 255), expected)
-    assert (loaded.class_names, loaded.side) == (["cat", "dog"], 6)
+def test_the_report_says_when_weights_are_averaged_ones(project, digit_models, digits, capsys):
+    raw, averaged = advlib.build_model("tiny_plain", channels=1), digit_models[0]
+    torch.save({"state_dict": raw.state_dict(), "state_dict_ema": averaged.state_dict()}, "last.pt")
+    table = audited("nets:net", "set.npz", "--weights", "last.pt")
+    assert table.prediction.tolist() == averaged(digits[0][:30]).argmax(1).tolist()
+    assert "The weights of last.pt are its averaged ones, state_dict_ema." in capsys.readouterr().out
+
+
+def class_folders(names):
+    """The images of the n-th name have their n-th pixel lit, so nn.Flatten is a perfect model."""
+    for index, name in enumerate(names):
+        (folder := Path("photos", name)).mkdir(parents=True)
+        Image.fromarray(np.eye(len(names), dtype=np.uint8)[[index]] * 255).save(folder / "a.png")
+    Path("lit.py").write_text(
+        "from torch import nn\n"
+        f"def net(): return nn.Sequential(nn.Flatten(), nn.Unflatten(1, (1, {len(names)})), nn.Flatten())"
+    )
+
+
+NUMBERS = [str(number) for number in range(12)]
+
+
+@pytest.mark.parametrize("limit", [[], ["--limit=3"]])
+def test_numbered_folders_in_image_folders_order_need_classes(limit, tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    class_folders(sorted(NUMBERS))
+    assert main(["audit", "lit.py:net", "photos", *limit]) == 1
+    assert "on 10 images, and their numbers on 0; list" in capsys.readouterr().err
+    Path("classes.txt").write_text("\n".join(sorted(NUMBERS)))
+    table = audited("lit.py:net", "photos", "--classes", "classes.txt", *limit)
+    assert table.label.equals(table.prediction)
+
+
+def test_numbered_folders_in_their_own_order_need_nothing(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    class_folders(NUMBERS)
+    table = audited("lit.py:net", "photos")
+    assert table.label.equals(table.prediction)
+
+
+def test_class_names_are_shown_as_given(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    class_folders(["Pepper,_bell___healthy", "Pepper,_bell___spot", "Pepper", "cafe\u0301"])
+    names = ["Pepper,_bell___healthy", "Pepper,_bell___spot", "Pepper", "caf\u00e9"]
+    Path("classes.txt").write_text("\n".join(names), "utf-8")
+    table = audited("lit.py:net", "photos", "--classes", "classes.txt").sort_values("prediction")
+    assert table.label_name.tolist() == names
+
+
+def test_a_sibling_with_its_classes_in_another_order_is_refused(project, capsys):
+    Path("named.py").write_text(
+        "from nets import net\n"
+        "def named(names): model = net(); model.class_names = list(names); return model\n"
+        "def first(): return named('abcdefghij')\n"
+        "def second(): return named('bacdefghij')"
+    )
+    assert main(["audit", "named.py:first", "set.npz", "--sibling", "named.py:second@1.pt"]) == 1
+    assert "classes in another order" in capsys.readouterr().err
 
 
 def test_the_summary_questions_a_model_at_chance_and_never_rounds_agreement_up(digit_models, digits):
