@@ -21,7 +21,7 @@ def read_class_names(path: Path, classes: int) -> list[str]:
     decoded = from_path(path.expanduser(), cp_isolation=["utf_8", "utf_16", "cp1252"], threshold=1).best()
     if decoded is None:
         raise InputError(f"{path} is not text; save it as UTF-8, with one class name per line.")
-    text = unicodedata.normalize("NFC", str(decoded)).strip("\ufeff\x1a \t\r\n")
+    text = unicodedata.normalize("NFC", str(decoded)).replace("\xa0", " ").strip("\ufeff\x1a \t\r\n")
     try:
         listed = json.loads(text)
     except ValueError:
@@ -42,7 +42,7 @@ def read_class_names(path: Path, classes: int) -> list[str]:
 def _in_lines(text: str, classes: int) -> list[str]:
     lines = [_cell(line) or line.strip() for line in text.splitlines() if line.strip()]
     if len(lines) > classes:  # only then, since "#", "," or "label" may be a class
-        lines = [line for line in lines if _cell(line) and not line.startswith("#")]
+        lines = [line for line in lines if _cell(line) and not line.startswith(("#", "```", "sep="))]
     if len(lines) == classes + 1 and HEADER.fullmatch(lines[0]):
         lines = lines[1:]
     if len(lines) == 1:

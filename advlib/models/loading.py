@@ -120,7 +120,7 @@ def _from_transformers(name: str) -> Loaded:
 
 
 def _processed(processor: Any, image: Image.Image) -> Tensor:
-    return processor(images=image, return_tensors="pt").pixel_values[0]
+    return processor(images=image, return_tensors="pt")[processor.model_input_names[0]][0]
 
 
 def _wrapped(

@@ -82,6 +82,8 @@ def _refusal(name: str, cause: str) -> InputError:
 def measure(name: str, transform: Transform, channels: int, mean: Any, std: Any) -> Preprocessing:
     """Split `transform`, or refuse it. The stated `mean` and `std` are kept where they prove right, being exact."""
     colours = 255 * np.vstack([np.zeros(channels), np.eye(channels)])
+    if transform(_plain(colours[0])).shape[:-2] != (channels,):
+        raise _refusal(name, "gives patches or tokens in place of an image")
     black, *primaries = (_centre(transform(_plain(colour)).permute(1, 2, 0).double().numpy()) for colour in colours)
     gains = np.array(primaries) - black  # from each of the image's channels to each of the network's
     order = np.abs(gains).argmax(0).tolist()

@@ -119,6 +119,7 @@ def test_the_command_uses_the_models_own_preprocessing(photos):
 @pytest.mark.parametrize(
     ("change", "cause"),
     [
+        (lambda x: x.flatten(1), "patches or tokens"),
         (lambda x: x**2, "more to a pixel"),
         (lambda x: x.mean(0).expand_as(x), "each colour channel on its own"),
         (lambda x: x + 0.1 * x.flip(0), "more to a pixel"),

@@ -113,6 +113,7 @@ CLASSES = ["café", "Pepper, bell", "7 up"]
         "café\nPepper, bell\n7 up",
         "\r\n café\xa0\r\n\r\nPepper, bell\t\r\n7 up\r\n\r\n",
         'Class name,\ncafé,\n"Pepper, bell",\n7 up,\n,\n',
+        'sep=,\ncafé\n"Pepper, bell"\n7\xa0up\n',
         "# my classes\ncafé\nPepper, bell\n7 up\n",
         "0 café\n2 7 up\n1 Pepper, bell\n",
         'id,name\n0,café\n1,"Pepper, bell"\n2,7 up\n',
