@@ -83,7 +83,7 @@ def left_as_it_was(model: nn.Module) -> Iterator[Snapshot]:
 def global_streams(device: torch.device) -> list[Any]:
     """Where torch's, NumPy's and Python's global generators stand. It compares equal until one of them draws."""
     states = [torch.get_rng_state()]
-    if device.type in ("cuda", "mps"):
+    if device.type in ("cuda", "mps") and torch.get_device_module(device).is_available():
         states.append(torch.get_device_module(device).get_rng_state(device))
     return [*(state.numpy().tobytes() for state in states), pickle.dumps(np.random.get_state()), random.getstate()]
 
