@@ -19,7 +19,8 @@ import torch
 from torchvision.utils import save_image
 
 import advlib
-from advlib.data.image_files import ImageFiles, find_images, read_npz
+from advlib.data.arrays import open_npz
+from advlib.data.image_files import ImageFiles, find_images
 from advlib.store.entries import read_entry, write_entry
 from benchmarks.common import record, timed
 
@@ -65,7 +66,7 @@ def cases(count: int, scratch: Path) -> dict[str, Callable[[], object]]:
         "load_model (one size)": partial(advlib.load_model, f"{factory}:build", weights),
         "start (one size)": advlib.start,
         "image folder": lambda: ImageFiles.of(find_images(folder)[0])[:],
-        "npz file, ×10 images": partial(read_npz, arrays),
+        "npz file, ×10 images": lambda: open_npz(arrays)[0].read(torch.arange(10 * count)),
         "audit, save": lambda: advlib.audit(*given, ensemble=members).save(tempfile.mkdtemp(dir=scratch)),
         "store write, ×10 images": partial(write_entry, entry, stored, {"inputs": {}}),
         "store read, ×10 images": partial(read_entry, entry, {}),

@@ -16,7 +16,8 @@ from advlib._engine.devices import pick_device
 from advlib.experiments import SetupA, SetupB
 from advlib.experiments.jobs import Fit, Images
 from advlib.experiments.profile_files import load_profiles
-from advlib.models.loading import Normalised, load_model
+from advlib.models.loading import load_model
+from advlib.models.preprocessing import Normalised
 from advlib.store import Store
 from advlib.training import Recipe
 

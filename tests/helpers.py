@@ -82,6 +82,12 @@ def write_parquet(path, pixels, labels, image_column="img", label_column="label"
     pq.write_table(table, path)
 
 
+def write_class_folders(folder, pixels, labels, names):
+    for row, (image, label) in enumerate(zip(pixels, labels, strict=True)):
+        (folder / names[label]).mkdir(parents=True, exist_ok=True)
+        Image.fromarray(image).save(folder / names[label] / f"{row}.png")
+
+
 PARAMETERS = 'profile = "demo"\ndataset = None\nseed = None\nsettings = []'
 START = "import advlib\nrun = advlib.start(profile, dataset, seed, settings)"
 

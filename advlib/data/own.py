@@ -2,7 +2,7 @@
 
 import unicodedata
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import NamedTuple
 
@@ -13,7 +13,7 @@ from torch import Tensor
 from advlib._engine.progress import progress
 from advlib._engine.seeds import seeded_order
 from advlib.data.arrays import ImageArray, class_names_in, has_splits, open_npz
-from advlib.data.image_files import ImageFiles, find_images
+from advlib.data.image_files import ImageFiles, Resize, find_images
 from advlib.errors import InputError
 
 TEST_FOLDERS = ("test", "val", "valid", "validation")
@@ -60,10 +60,12 @@ class OwnDataset:
     test: OwnSplit
 
 
-def open_dataset(path: Path, side: int | None = None, channels: int | None = None) -> OwnDataset:
-    """Lists and checks the images without decoding them. `side` and `channels` apply to image files."""
+def open_dataset(
+    path: Path, side: int | None = None, channels: int | None = None, resize: Resize | None = None
+) -> OwnDataset:
+    """Lists and checks the images without decoding them. `side`, `channels` and `resize` apply to image files."""
     if path.is_dir():
-        classes, train, test = _from_folder(path, side, channels)
+        classes, train, test = _from_folder(path, side, channels, resize)
     elif path.is_file():
         classes, train, test = _from_npz(path)
         if side or channels:
@@ -123,7 +125,9 @@ def _split_folders(path: Path) -> list[Path]:
     return [inside["train"], *[inside[name] for name in TEST_FOLDERS if name in inside][:1]]
 
 
-def _from_folder(path: Path, side: int | None, channels: int | None) -> tuple[list[str], OwnSplit, OwnSplit | None]:
+def _from_folder(
+    path: Path, side: int | None, channels: int | None, resize: Resize | None
+) -> tuple[list[str], OwnSplit, OwnSplit | None]:
     files: list[list[Path]] = []
     names: list[list[str]] = []
     for folder in _split_folders(path):
@@ -137,12 +141,15 @@ def _from_folder(path: Path, side: int | None, channels: int | None) -> tuple[li
         classes.sort(key=int)
     indices = {name: index for index, name in enumerate(classes)}
 
-    size = ImageFiles.of(files[0], side).size
+    sources = [ImageFiles.of(files[0], side, resize)]
+    sources += [ImageFiles.of(found, side or min(sources[0].size), resize) for found in files[1:]]  # checks the headers
     channels = channels or (1 if _are_grey(files[0]) else 3)
-    splits = [
-        OwnSplit(ImageFiles(found, size, channels), torch.arange(len(found)), torch.tensor([indices[n] for n in split]))
-        for found, split in zip(files, names, strict=True)
-    ]
+    splits = []
+    for source, split in zip(sources, names, strict=True):
+        labels = torch.tensor([indices[name] for name in split])
+        splits.append(
+            OwnSplit(replace(source, size=sources[0].size, channels=channels), torch.arange(len(labels)), labels)
+        )
     return classes, splits[0], splits[1] if len(splits) > 1 else None
 
 

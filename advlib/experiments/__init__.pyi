@@ -1,6 +1,6 @@
 from .claims import Claim as Claim
 from .claims import Condition as Condition
 from .grid import Grid as Grid
-from .setups import SetupA as SetupA
-from .setups import SetupB as SetupB
+from .setup_a import SetupA as SetupA
+from .setup_b import SetupB as SetupB
 from .setups import others as others

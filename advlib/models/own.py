@@ -14,7 +14,8 @@ from advlib._engine.outputs import WithFeatures, call_for_features, call_for_log
 from advlib._engine.user_code import anchored, load_function, name_of
 from advlib.errors import InputError, unknown
 from advlib.models import ARCHITECTURES, build_model
-from advlib.models.loading import Loaded, from_factory, load_model, match_classes
+from advlib.models.class_names import match_classes
+from advlib.models.loading import Loaded, from_factory, load_model
 from advlib.models.published import PUBLISHED, PublishedResNet
 
 Design = str | Callable[..., Any]  # an architecture's name, a hub model's name, or a factory
@@ -84,6 +85,11 @@ def short_names(texts: Sequence[str]) -> list[str]:
     return names
 
 
+def is_on_a_hub(design: Design) -> bool:
+    """Or saved from one, in a folder."""
+    return isinstance(design, str) and design not in ARCHITECTURES and design not in PUBLISHED
+
+
 def design_name(design: Design) -> str:
     return Path(design).name if isinstance(design, str) else name_of(design)
 
@@ -109,7 +115,9 @@ def replace_head(model: nn.Module, classes: int) -> None:
 def check_side(loaded: Loaded, name: str, images: Tensor) -> None:
     if loaded.side and images.shape[2:] != (loaded.side, loaded.side):
         size = "×".join(map(str, images.shape[2:]))
-        raise InputError(f"{name} takes images of {loaded.side} a side, not {size}; set image_size: {loaded.side}.")
+        raise InputError(
+            f"{name} takes images of {loaded.side} a side, not {size}; give a folder of images, and no image_size."
+        )
 
 
 def class_order(loaded: Loaded, name: str, images: Tensor, labels: Tensor, classes: Sequence[str]) -> list[int]:

@@ -85,7 +85,7 @@ class Job:
         return super().__new__(cls)
 
     def __post_init__(self) -> None:
-        for name, annotation in _annotations(type(self)).items():
+        for name, annotation in _annotations(type(self)).items():  # type: ignore[arg-type]
             object.__setattr__(self, name, _checked(type(self).__name__, name, annotation, getattr(self, name)))
 
     @classmethod

@@ -98,3 +98,9 @@ def test_misspelt_names():
         advlib.load_dataset("cifar-10", "test")
     with pytest.raises(InputError, match="train, test"):
         advlib.load_dataset("digits", "val")
+
+
+def test_the_misspelt_class_of_hugging_faces_cifar100_is_a_crab(tmp_path):
+    names = [str(number) for number in range(26)] + ["cra"] + [str(number) for number in range(27, 100)]
+    write_parquet(tmp_path / "cifar100/test-0.parquet", *random_pixels(3), label_column="fine_label", names=names)
+    assert read_split("cifar100", "test", tmp_path).classes[26] == "crab"

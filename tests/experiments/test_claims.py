@@ -12,7 +12,7 @@ from scipy.stats import rankdata, spearmanr
 from advlib import InputError
 from advlib.display.formatting import readable
 from advlib.experiments import Claim, Condition
-from advlib.experiments.intervals import Estimate, bootstrap, by_seed, difference, percent
+from advlib.experiments.intervals import Estimate, bootstrap, by_seed, difference, over_seeds, percent
 from advlib.experiments.project import HOME
 from advlib.running.cells import has_tag
 from advlib.running.steps import read_notebook
@@ -214,3 +214,8 @@ def test_a_table_names_its_accuracy_by_the_attacks_goal():
 def test_a_slip_in_an_analysis_is_named(slip, message):
     with pytest.raises(InputError, match=message):
         slip(frame(eps=[0.1], seed=[0, 1]))
+
+
+def test_students_interval_over_seeds():
+    assert over_seeds([1, 2, np.nan, 3]) == pytest.approx((2, 2 - 4.3027 / 3**0.5, 2 + 4.3027 / 3**0.5, 3), abs=1e-4)
+    assert np.isnan(over_seeds([1]).low)

@@ -14,7 +14,8 @@ from torch import nn
 
 import advlib
 from advlib import Augmentation, InputError, Recipe
-from advlib.experiments import jobs
+from advlib.experiments import SetupA, jobs
+from advlib.experiments.profile_files import load_profiles
 from advlib.store import Store
 
 
@@ -316,6 +317,49 @@ def test_activetraining(get):
     assert untouched.to_dict("list") == {"correct": [True, True, True, False], "fooled": [True, False, True, False]}
     tuned = get(jobs.ActiveTraining(samples, 0.25, ranking, recipe, DATA))
     assert tuned.to_dict("list") == {"correct": [False, False, True, False], "fooled": [False] * 4}
+
+
+def test_ownimages(get, tmp_path):
+    pixels = np.arange(40, dtype=np.uint8).reshape(20, 1, 1, 2)
+    np.savez(tmp_path / "a.npz", x_train=pixels[:12], y_train=[0, 1] * 6, x_test=pixels[12:], y_test=[1, 0] * 4)
+    (profile,) = load_profiles("demo", [f"dataset={tmp_path / 'a.npz'}"])
+    job = SetupA(profile).images("first half", 3)
+    rows = torch.randperm(8, generator=torch.Generator().manual_seed(0))[:3]
+    close(get(job).images * 255, pixels[12:][rows].squeeze())
+    assert get(job).labels.tolist() == (1 - rows % 2).tolist()
+
+
+def two_pixels(classes):
+    return nn.Sequential(nn.Flatten(), nn.Linear(2, classes))
+
+
+def test_fitown(get):
+    sides = Points(DATA.points, (1, 1, 0, 0))
+    fits = [get(jobs.FitOwn(sides, two_pixels, Recipe(epochs=100, learning_rate=1), seed)) for seed in (0, 1)]
+    assert [model(get(sides).images).argmax(1).tolist() for model in fits] == [[1, 1, 0, 0]] * 2
+    assert not torch.equal(fits[0][1].weight, fits[1][1].weight)
+
+
+def test_given(get, tmp_path):
+    """A network with three named classes serves data that has two of them, in the other order."""
+
+    def named():
+        model = two_pixels(3)
+        model.class_names = ["other", "1", "0"]
+        return model
+
+    torch.save(get(Line(((10, -10, 0), (1, 2, 3)))).state_dict(), tmp_path / "weights.pt")
+    model, images = get(jobs.Given(named, tmp_path / "weights.pt", DATA)), get(DATA).images
+    close(advlib.logits(model, images).T, [XY @ [1, 2] + 3, 10 * GAP])
+    close(advlib.features(model, images), XY)
+
+
+def test_owndistances(get):
+    def fixed_step(model, images, labels, norm="l2"):
+        return images + 0.08 * (1 - 2 * labels).view(-1, 1, 1, 1) * torch.tensor([1, -1])
+
+    step = 0.08 * math.sqrt(2)
+    close(get(jobs.OwnDistances(LINE, DATA, fixed_step)).distance, [step, np.inf, step, np.inf])
 
 
 @pytest.mark.parametrize(

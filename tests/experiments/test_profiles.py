@@ -6,7 +6,7 @@ from helpers import TINY
 
 from advlib import InputError
 from advlib.detectors import PAPER_RECIPE
-from advlib.experiments.jobs import Composition, Fit, FitDetector, Images, Threshold
+from advlib.experiments.jobs import Composition, Fit, FitDetector, Images, Network, Scores, Threshold
 from advlib.experiments.profile_files import load_profiles
 from advlib.experiments.project import HOME
 from advlib.running.batch import Batch
@@ -31,7 +31,10 @@ def test_an_ensemble_is_four_other_seeds_of_the_attacked_recipe(name):
     assert judged
     for job in judged:
         models = [job.attack.model, *job.ensemble]
-        assert len({model.seed for model in models}) == (len(models) if job.attack.changing else 5)
+        assert len(set(models)) == len(models)
+        if name == "pretrained":
+            continue
+        assert job.attack.changing or len({model.seed for model in models}) == 5
         assert len({(model.data, model.architecture, model.recipe) for model in models}) == 1
 
 
@@ -39,8 +42,11 @@ def test_an_ensemble_is_four_other_seeds_of_the_attacked_recipe(name):
 def test_nothing_of_the_target_or_the_test_set_is_upstream_of_a_detector_or_a_threshold(name):
     upstream = [node.job for node in in_order(n for n in all_nodes(name) if isinstance(n.job, FitDetector | Threshold))]
     seen = {architecture for profile in load_profiles(name, [], "b") for architecture in profile.b.seen}
-    assert {job.architecture for job in upstream if isinstance(job, Fit)} == seen
-    assert {job.part for job in upstream if isinstance(job, Images)} == {"fit", "validation"}
+    assert {job.name if isinstance(job, Fit) else job.design for job in upstream if isinstance(job, Network)} == seen
+    parts = {"train", "first half"} if name == "pretrained" else {"fit", "validation"}
+    assert {job.part for job in upstream if isinstance(job, Images)} == parts
+    scored = {node.job.data.part for node in all_nodes(name) if isinstance(node.job, Scores)}
+    assert scored == {"second half" if name == "pretrained" else "test"}
 
 
 def test_fitting_a_detector_reads_nothing_but_its_declared_inputs(tmp_path):

@@ -43,7 +43,9 @@ def test_every_kind_of_job_has_the_key_that_it_had_in_the_first_release():
             jobs.Threshold(eps=0.1),
         ]
     )
-    assert {type(node.job) for node in in_order(nodes)} == set(KINDS)
+    assert {type(node.job) for node in in_order(nodes)} == {
+        kind for kind in KINDS if kind.__module__ != jobs.Given.__module__
+    }
     assert [node.key for node in nodes] == [
         "Moons-2a09b61443bcb585f953",
         "Composition-d9c9cec7aaad5b29af15",

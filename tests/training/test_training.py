@@ -1,6 +1,7 @@
 import copy
 import math
 
+import numpy as np
 import pytest
 import torch
 from helpers import grey_images, linear
@@ -120,3 +121,21 @@ def test_an_infinite_mask_is_no_divergence():
     with torch.inference_mode():
         advlib.train(model, grey_images(), labels, epochs=100, learning_rate=0.3)
     assert torch.equal(model(grey_images()).argmax(1), labels)
+
+
+@pytest.mark.parametrize(
+    ("recipe", "target"),
+    [({"label_smoothing": 0.2}, 0.9), ({"loss": lambda model, x, y: (model(x).diff() - 1).square().mean()}, 0.7311)],
+)
+def test_smoothing_and_a_users_loss_settle_where_their_minimum_is(recipe, target):
+    model, images = torch.nn.Sequential(torch.nn.Flatten(), torch.nn.Linear(1, 2)), torch.zeros(4, 1, 1, 1)
+    advlib.train(model, images, torch.ones(4).long(), epochs=200, weight_decay=0, **recipe)
+    assert model(images).softmax(1)[0, 1].item() == pytest.approx(target, abs=2e-3)
+
+
+def test_a_users_loss_may_draw_from_numpy_and_still_repeats():
+    def noisy(model, images, labels):
+        return np.random.rand() * torch.nn.functional.cross_entropy(model(images), labels)
+
+    first, second = (advlib.train(linear(), grey_images(), torch.arange(12) % 2, loss=noisy) for _ in range(2))
+    assert torch.equal(first[1].weight, second[1].weight)

@@ -18,15 +18,30 @@ from advlib.data.own import OwnDataset, open_dataset
 from advlib.errors import InputError
 from advlib.experiments.jobs.common import Data, Fit, Network, Part, Table, rows_of, split_of
 from advlib.experiments.jobs.costs import TRIFLE, Shape
-from advlib.models.loading import Loaded, load_weights
-from advlib.models.own import Design, Reordered, build_design, check_side, class_order, design_name, replace_head
+from advlib.models.loading import Loaded, load_model
+from advlib.models.own import (
+    Design,
+    Reordered,
+    build_design,
+    check_side,
+    class_order,
+    design_name,
+    is_on_a_hub,
+    replace_head,
+)
 from advlib.models.published import PUBLISHED, checkpoint_of
+from advlib.models.weights import load_weights
 from advlib.settings import Count
 from advlib.store import Choice, Cost, Job, Result, Work
 from advlib.store.entries import file_digest
 from advlib.store.syntax import digest
 
 CHECKED_IMAGES = 400  # on which a trained network's order of classes is checked
+
+
+def open_for(path: Path, side: int | None, channels: int | None, hub_model: str | None) -> OwnDataset:
+    resize = load_model(hub_model).resize if hub_model else None
+    return open_dataset(path, side, len(resize.order) if resize else channels, resize)
 
 
 def content_digest(dataset: OwnDataset, split: str) -> str:
@@ -39,7 +54,8 @@ def content_digest(dataset: OwnDataset, split: str) -> str:
 class OwnImages(Data):
     """As `Images`, with a `part` and a `limit`, from the folder or .npz file at `path`. `setup.images` makes it.
 
-    `side` and `channels` are what image files are converted to. `content` is a digest of that split's images and
+    Image files are converted to `side` and `channels`, or as the hub model `resized_for` would have them.
+    `content` is a digest of that split's images and
     labels, and `whole` is its size.
     """
 
@@ -48,12 +64,13 @@ class OwnImages(Data):
     limit: Count | None
     side: int | None
     channels: int | None
+    resized_for: str | None
     content: str
     whole: Shape
     runs_first: ClassVar[bool] = True
 
     def compute(self, work: Work) -> Result:
-        dataset, split = open_dataset(self.path, self.side, self.channels), split_of(self.part)
+        dataset, split = open_for(self.path, self.side, self.channels, self.resized_for), split_of(self.part)
         if content_digest(dataset, split) != self.content:
             raise InputError(
                 f"The images in {self.path} have changed since the jobs were made; run the jobs cell again."
@@ -63,7 +80,12 @@ class OwnImages(Data):
         return {"images": own.read(rows), "labels": own.labels[rows], "classes": dataset.classes}
 
     def key_fields(self) -> dict[str, Any]:
-        return {"content": self.content, "part": self.part, "limit": self.limit}
+        return {
+            "content": self.content,
+            "part": self.part,
+            "limit": self.limit,
+            "resized_for": _design_for_key(self.resized_for),
+        }
 
     def in_words(self) -> str:
         return f"{self.limit or 'all'} {self.path.stem} {self.part} images"
@@ -76,7 +98,7 @@ class OwnImages(Data):
         return Cost(3e-4 * shape.images + 2e-8 * shape.values, shape.values)
 
 
-def _design_for_key(design: Design) -> Any:
+def _design_for_key(design: Design | None) -> Any:
     """A model that is saved in a folder counts by the folder's content."""
     return Path(design) if isinstance(design, str) and Path(design).is_absolute() else design
 
@@ -134,9 +156,10 @@ class Given(Network):
     def _trained(self, channels: int, classes: int) -> Loaded:
         with seeded(0):
             loaded = build_design(self.design, channels, classes)
-        is_hub_model = isinstance(self.design, str) and "/" in self.design and self.design not in PUBLISHED
         if self.weights:
-            load_weights(loaded.model.get_submodule("model") if is_hub_model else loaded.model, self.weights)
+            load_weights(
+                loaded.model.get_submodule("model") if is_on_a_hub(self.design) else loaded.model, self.weights
+            )
         elif isinstance(self.design, str) and self.design in PUBLISHED:
             load_weights(loaded.model, checkpoint_of(self.design))
         return loaded
