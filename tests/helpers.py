@@ -2,6 +2,7 @@
 
 import io
 import json
+import re
 from functools import partial
 
 import nbformat
@@ -80,6 +81,10 @@ def write_parquet(path, pixels, labels, image_column="img", label_column="label"
         table = table.replace_schema_metadata({"huggingface": json.dumps(about)})
     path.parent.mkdir(parents=True, exist_ok=True)
     pq.write_table(table, path)
+
+
+def blocks(page, language):
+    return re.findall(rf"^```{language}\n(.*?)^```", page.read_text(encoding="utf-8"), re.S | re.M)
 
 
 def write_class_folders(folder, pixels, labels, names):

@@ -9,7 +9,7 @@ import shutil
 import nbformat
 import pandas as pd
 import pytest
-from helpers import TINY
+from helpers import TINY, blocks
 
 import advlib
 import advlib.experiments.jobs
@@ -22,10 +22,6 @@ from advlib.running.cli import _parser, main
 
 WALK_THROUGH = HOME / "docs/experiment.md"
 PAGES = [HOME / "README.md", *sorted(HOME.glob("docs/*.md"))]
-
-
-def blocks(page, language):
-    return re.findall(rf"^```{language}\n(.*?)^```", page.read_text(encoding="utf-8"), re.S | re.M)
 
 
 @pytest.mark.parametrize("page", [page for page in PAGES if page != WALK_THROUGH], ids=lambda page: page.name)
@@ -64,9 +60,9 @@ def test_the_steps_of_your_own_experiment(tmp_path, monkeypatch, capsys):
 
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("ADVLIB_CACHE", str(tmp_path / "store"))
-    copy, dry_run, real_run = "".join(blocks(WALK_THROUGH, "sh")).splitlines()
-    attack, kind, report = blocks(WALK_THROUGH, "python")
-    kept, added = (line[1:] for line in blocks(WALK_THROUGH, "diff")[0].splitlines())
+    copy, dry_run, real_run, _ = "".join(blocks(WALK_THROUGH, "sh")).splitlines()
+    attack, kind, report, _ = blocks(WALK_THROUGH, "python")
+    removed, added = (line[1:] for line in blocks(WALK_THROUGH, "diff")[0].splitlines())
     _, source, name = copy.split()
     shutil.copyfile(HOME / source, name)
     command("advlib run 11 --out original")
@@ -75,8 +71,8 @@ def test_the_steps_of_your_own_experiment(tmp_path, monkeypatch, capsys):
     notebook = nbformat.read(name, 4)
     position, jobs = next((index, cell) for index, cell in enumerate(notebook.cells) if has_tag(cell, "jobs"))
     assert jobs.source.startswith("setup, a =")
-    assert kept in jobs.source
-    jobs.source = jobs.source.replace(kept, f"{kept}\n{added}") + f"\n{kind}"
+    assert removed in jobs.source
+    jobs.source = jobs.source.replace(removed, added) + f"\n{kind}"
     notebook.cells.insert(position, nbformat.v4.new_code_cell(attack))
     notebook.cells.append(nbformat.v4.new_code_cell(report))
     nbformat.write(notebook, name)

@@ -87,7 +87,7 @@ class ImageFiles:
             size = resize(Image.new("RGB", (64, 64))).size
         if max(size) > MAX_SIDE:
             raise InputError(
-                f"Images of {size[0]}×{size[1]} exceed {MAX_SIDE} a side; give the model's input --size, or image_size in a profile."
+                f"Images of {size[0]}×{size[1]} exceed {MAX_SIDE} a side; give --size, or image_size in a profile."
             )
         _check_depth(paths)
         return cls(paths, size, resize=resize)

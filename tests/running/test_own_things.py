@@ -22,7 +22,7 @@ import torch, advlib
 from torch import nn
 
 def build(channels, classes, width=4):
-    layers = nn.Conv2d(channels, width, 3, 2), nn.ReLU(), nn.AdaptiveAvgPool2d(2), nn.Flatten()
+    layers = nn.Conv2d(channels, width, 3, 2), nn.BatchNorm2d(width), nn.ReLU(), nn.AdaptiveAvgPool2d(2), nn.Flatten()
     return nn.Sequential(*layers, nn.Linear(4 * width, classes))
 
 def wide(channels, classes):

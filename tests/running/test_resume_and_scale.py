@@ -13,7 +13,7 @@ from pathlib import Path
 import nbformat
 import psutil
 import pytest
-from helpers import TINY
+from helpers import TINY, blocks, random_pixels, write_class_folders
 
 from advlib.experiments.jobs import Fit, Images
 from advlib.experiments.project import HOME
@@ -168,7 +168,13 @@ def test_the_installed_package_does_the_main_job(source, tmp_path):
         packages
     )
 
-    assert "Table B2" in call(command, "run", "21", *CHANGES)
+    page = HOME / "docs/experiment.md"  # its section "Your own images and networks"
+    write_class_folders(tmp_path / "photos", *random_pixels(150, classes=3), ["red", "green", "blue"])
+    (tmp_path / "nets.py").write_text(blocks(page, "python")[-1])
+    (tmp_path / "mine.yaml").write_text(blocks(page, "yaml")[-1])
+    printed = call(command, *blocks(page, "sh")[-1].split()[1:], *CHANGES)
+    assert printed.count("Measured on photos") == 3
+    assert {"A2.csv", "B2.csv"} <= set(tables(tmp_path / "papermill_runs/mine"))
     call(command, "init", "mine")
     for pattern in ("notebooks/*.ipynb", "papermill_runs/*.yaml"):
         assert {path.name for path in (tmp_path / "mine").glob(pattern)} == {path.name for path in HOME.glob(pattern)}
