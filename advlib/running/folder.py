@@ -138,7 +138,7 @@ class ResultFolder:
         )
         notebook.metadata.advlib = {"dataset": record["dataset"], "about": about, "settings": record["settings"]}
         files[record["path"]] = nbformat.writes(notebook).encode()
-        files[record["page"]] = report.as_page(notebook, path.stem).encode()
+        files[record["page"]] = report.as_page(notebook, path.stem, about).encode()
         return record, files
 
     def _free_name(self, wanted: Path, suffix: str, notebook: Path, own: list[dict[str, Any]]) -> str:

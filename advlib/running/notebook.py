@@ -59,7 +59,7 @@ def start(
 
 
 def _html(table: pd.DataFrame) -> str:
-    cells = table.rename(columns=lambda name: name.replace("_", " ") if name.islower() else name)
+    cells = table.rename(columns=lambda name: name.replace("_", " ") if name.islower() and name.isascii() else name)
     return cells.to_html(index=False, border=0).replace("<td>", '<td style="white-space:nowrap">')
 
 

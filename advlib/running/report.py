@@ -1,5 +1,6 @@
 """What an executed notebook reported, and the tables, verdicts and index that several of them add up to."""
 
+import copy
 import io
 import json
 import os
@@ -66,9 +67,15 @@ def title_of(notebook: NotebookNode, name: str) -> str:
     return headings[0].partition("\n")[0].lstrip("# ") if headings else name
 
 
-def as_page(notebook: NotebookNode, name: str) -> str:
+def as_page(notebook: NotebookNode, name: str, about: dict[str, str]) -> str:
     from nbconvert import HTMLExporter  # slow to import, and a notebook's kernel has no need of it
 
+    notebook = copy.deepcopy(notebook)
+    for cell in notebook.cells:
+        if "injected-parameters" in cell.metadata.get("tags", ()) and "profile" in about:  # a screenful of settings
+            cell.source = (
+                f"# This run used the profile {about['profile']}. index.html and the .ipynb have every setting."
+            )
     page, _ = HTMLExporter().from_notebook_node(notebook, {"metadata": {"name": name}})
     page = re.sub(r'href="([^"/:]+)\.ipynb"', r'href="\1.html"', page)  # a browser would download the notebook
     return page.replace("</head>", "<style>.jp-InputArea-editor pre { white-space: pre-wrap }</style></head>", 1)
