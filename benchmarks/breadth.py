@@ -21,11 +21,18 @@ from torchvision.utils import save_image
 import advlib
 from advlib.data.arrays import open_npz
 from advlib.data.image_files import ImageFiles, find_images
+from advlib.experiments import SetupA
+from advlib.experiments.profile_files import load_profiles
+from advlib.store import resolve
 from advlib.store.entries import read_entry, write_entry
 from benchmarks.common import record, timed
 
 SMALL = 100
 FACTORY = 'import advlib\nbuild = lambda: advlib.build_model("tiny_plain", channels=1)'
+
+
+def cross_entropy(model: torch.nn.Module, images: torch.Tensor, labels: torch.Tensor) -> torch.Tensor:
+    return torch.nn.functional.cross_entropy(model(images), labels)
 
 
 def cases(count: int, scratch: Path) -> dict[str, Callable[[], object]]:
@@ -43,6 +50,11 @@ def cases(count: int, scratch: Path) -> dict[str, Callable[[], object]]:
     (folder := scratch / "images").mkdir()
     for row, image in enumerate(images):
         save_image(image, folder / f"{row}.png")
+    for row, image in enumerate(images.repeat(10, 1, 1, 1)):
+        (scratch / f"classes/{row % 10}").mkdir(parents=True, exist_ok=True)
+        save_image(image, scratch / f"classes/{row % 10}/{row}.png")
+    np.savez(labelled := scratch / "labelled.npz", images=stored["images"], labels=np.arange(10 * count) % 10)
+    (profile,) = load_profiles("demo", [f"dataset={scratch / 'classes'}", f"a.architecture={factory}:build"])
     np.savez(arrays := scratch / "images.npz", images=stored["images"])
     searches = {
         f"min_perturbation {m}": partial(advlib.min_perturbation, *given, method=m)
@@ -67,6 +79,10 @@ def cases(count: int, scratch: Path) -> dict[str, Callable[[], object]]:
         "start (one size)": advlib.start,
         "image folder": lambda: ImageFiles.of(find_images(folder)[0])[:],
         "npz file, ×10 images": lambda: open_npz(arrays)[0].read(torch.arange(10 * count)),
+        "load_dataset, folder, ×10 images": partial(advlib.load_dataset, scratch / "classes", "train"),
+        "load_dataset, npz, ×10 images": partial(advlib.load_dataset, labelled, "train"),
+        "jobs and keys for a folder, ×10 images": lambda: resolve(SetupA(profile).networks()),
+        "train with a loss": partial(advlib.train, members[0], images, labels, loss=cross_entropy),
         "audit, save": lambda: advlib.audit(*given, ensemble=members).save(tempfile.mkdtemp(dir=scratch)),
         "store write, ×10 images": partial(write_entry, entry, stored, {"inputs": {}}),
         "store read, ×10 images": partial(read_entry, entry, {}),

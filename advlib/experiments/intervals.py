@@ -92,11 +92,14 @@ def difference(
     return estimate._replace(n=min(rows.image[rows[column].notna()].nunique() for rows in (first, second)))
 
 
-def over_seeds(values: ArrayLike) -> Estimate:
-    """The mean of one value for each seed, with Student's interval. Seeds without a value are left out of it and n."""
+def over_seeds(values: ArrayLike, within: tuple[float, float] = (-np.inf, np.inf)) -> Estimate:
+    """The mean of one value for each seed, with Student's interval, which is cut to lie `within` what is possible.
+
+    Seeds without a value are left out of it, and of n.
+    """
     found = np.asarray(values, float)
     found = found[np.isfinite(found)]
     if len(found) < 2:
         return Estimate(float(found[0]) if len(found) else np.nan, np.nan, np.nan, len(found))
-    reach = float(stats.t.ppf(0.975, len(found) - 1) * stats.sem(found))
-    return Estimate(float(found.mean()), float(found.mean()) - reach, float(found.mean()) + reach, len(found))
+    mean, reach = float(found.mean()), float(stats.t.ppf(0.975, len(found) - 1) * stats.sem(found))
+    return Estimate(mean, max(mean - reach, within[0]), min(mean + reach, within[1]), len(found))

@@ -219,3 +219,4 @@ def test_a_slip_in_an_analysis_is_named(slip, message):
 def test_students_interval_over_seeds():
     assert over_seeds([1, 2, np.nan, 3]) == pytest.approx((2, 2 - 4.3027 / 3**0.5, 2 + 4.3027 / 3**0.5, 3), abs=1e-4)
     assert np.isnan(over_seeds([1]).low)
+    assert over_seeds([1, 2, 3], within=(0, 4))[1:3] == (0, 4)
