@@ -223,6 +223,7 @@ def _execute_in_kernel(step: Step, folder: Path) -> tuple[NotebookNode, str | No
                 kernel_name="python3",  # this environment, which also listed and computed the jobs
                 cwd=folder,
                 progress_bar=False,
+                extra_arguments=["--log-level=CRITICAL"],  # or it reports the interrupt that begins its shutdown
                 request_save_on_cell_execute=False,
                 config=Config(KernelManager=Config(transport_encryption="auto")),
             )
