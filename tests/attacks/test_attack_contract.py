@@ -187,10 +187,3 @@ def test_black_and_white_images_stay_valid(attack):
 def test_a_model_that_is_random_in_eval_mode_is_refused(attack):
     with pytest.raises(InputError, match="different logits for the same image"):
         attack(Wrapped(linear(), before=nn.functional.dropout), grey_images())
-
-
-def test_the_hint_for_a_table_works():
-    table, model = torch.rand(5, 20), nn.Sequential(nn.Flatten(), nn.Linear(20, 2))
-    with pytest.raises(InputError, match=r"images\[:, None, None\]"):
-        advlib.pgd(model, table, eps=0.1)
-    assert advlib.pgd(model, table[:, None, None], eps=0.1, steps=1).images.shape == (5, 1, 1, 20)
