@@ -1,5 +1,6 @@
-"""Paper B's detectors of attackable and robust images: the deep one, and confidence as its baseline."""
+"""Paper B's detectors of attackable and robust images: the deep one, and confidence and margin as its baselines."""
 
+import copy
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, Self
@@ -11,8 +12,9 @@ from safetensors.torch import load_file, save_file
 from scipy.optimize import minimize_scalar
 from torch import Tensor, nn
 
-from advlib._engine.inference import check_members, ensemble_probabilities, features
+from advlib._engine.inference import check_members, ensemble_logits, features, mean_softmax
 from advlib._engine.seeds import mix_seeds, seeded, seeded_order
+from advlib.attacks.losses import margin
 from advlib.checks import as_tensor, check_images
 from advlib.errors import InputError
 from advlib.training import Recipe, run_epochs
@@ -20,16 +22,23 @@ from advlib.training import Recipe, run_epochs
 PAPER_RECIPE = Recipe(
     epochs=200, batch_size=64, learning_rate=1e-3, weight_decay=1e-4, schedule="steps", milestones=(100, 150)
 )
+RATES = (0.1, 0.01, 0.001)  # among which a tuned detector chooses
+PATIENCE = 20  # epochs without a lower held-out loss, after which a rate is given up
 MAX_ALPHA = 20
 
 
 def confidence(models: Sequence[nn.Module], images: Tensor) -> Tensor:
     """The top entry of the `models`' mean softmax on `images`: conf-u for the seen models, conf-s for the target."""
-    return ensemble_probabilities(check_members(models, "models"), images).amax(1)
+    return mean_softmax(ensemble_logits(check_members(models, "models"), images)).amax(1)
+
+
+def mean_margin(outputs: Sequence[Tensor]) -> Tensor:
+    """The lead of the top logit, averaged over the models' `outputs`: a free baseline that the paper lacks."""
+    return torch.stack([margin(output, output.argmax(1)) for output in outputs]).mean(0)
 
 
 def calibration_split(count: int, seed: int) -> tuple[Tensor, Tensor]:
-    """The rows that train a detector, and the fifth that is kept to fit α."""
+    """The rows that train a detector, and the fifth that is kept to tune it and to fit α."""
     order = seeded_order(count, seed)
     return order[count // 5 :], order[: count // 5]
 
@@ -44,6 +53,30 @@ class _Head(nn.Sequential):
         return F.pad(super().forward(encodings), (1, 0))
 
 
+def _tuned(start: _Head, encodings: Tensor, labels: Tensor, recipes: Sequence[Recipe], seed: int) -> _Head:
+    """Train copies of `start` on standardised features, and keep the epoch and recipe of the least held-out loss."""
+    training, held_out = calibration_split(len(labels), seed)
+    spread, centre = torch.std_mean(encodings[training], 0)
+    spread = spread.clamp_min(spread.mean() / 10 + 1e-12)  # a feature that hardly ever varies is not blown up
+    inputs, labels = (encodings - centre) / spread, labels.to(encodings.device)
+
+    best, least = start, torch.inf
+    for recipe in recipes:
+        head, losses = copy.deepcopy(start), []
+        for _ in run_epochs(head, inputs[training], labels[training], recipe, seed):
+            losses.append(F.cross_entropy(head(inputs[held_out]), labels[held_out]).item())
+            if losses[-1] < least:
+                best, least = copy.deepcopy(head), losses[-1]
+            if min(losses) < min(losses[-PATIENCE:]):
+                break
+
+    weight, bias = best[0].parameters()
+    with torch.no_grad():  # the first layer takes over the standardising, so the head reads raw features as in Eq 9
+        weight.div_(spread)
+        bias.sub_(weight @ centre)
+    return best
+
+
 class Detector:
     """A small network on the features of each of the seen `models`, averaged (Eq 10) and raised to α (Eq 11)."""
 
@@ -52,12 +85,16 @@ class Detector:
         self.heads = nn.ModuleList()
         self.alpha = 1.0
 
-    def fit(self, images: Tensor, flags: Tensor, *, seed: int = 0, **recipe: Any) -> Self:
+    @torch.inference_mode(False)
+    def fit(self, images: Tensor, flags: Tensor, *, seed: int = 0, tune: bool = True, **recipe: Any) -> Self:
         """Learn from `images`, where `flags[k, n]` says whether image n is attackable (or robust) for model k.
 
-        `seed` fixes the split and the training. Other keywords change the paper's `Recipe`.
+        `seed` fixes the split and the training, and other keywords change the paper's `Recipe`. That recipe underfits,
+        so with `tune` the features are standardised, and a held-out fifth of the images chooses the epoch and, unless
+        `learning_rate` is given, the rate. `tune=False` follows the recipe as it is.
         """
         settings = PAPER_RECIPE.changed(**recipe)
+        tried = [settings] if "learning_rate" in recipe else [settings.changed(learning_rate=rate) for rate in RATES]
         images, flags = check_images(images), as_tensor(flags, "flags").cpu()
         if flags.shape != (len(self.models), len(images)) or not ((flags == 0) | (flags == 1)).all():
             raise InputError(
@@ -71,9 +108,13 @@ class Detector:
         for index, (model, labels) in enumerate(zip(self.models, flags.long(), strict=True)):
             encodings = features(model, images).float()
             with seeded(mix_seeds(seed, index)):
-                heads.append(_Head(encodings.shape[1]).to(encodings.device))
-            for _ in run_epochs(heads[-1], encodings[training], labels[training], settings, seed):
-                pass
+                head = _Head(encodings.shape[1]).to(encodings.device)
+            if tune:
+                head = _tuned(head, encodings, labels, tried, seed)
+            else:
+                for _ in run_epochs(head, encodings[training], labels[training], settings, seed):
+                    pass
+            heads.append(head)
         self.heads = heads.cpu()
         self.alpha = _fit_alpha(self.mean_probability(images[held_out]), flags.bool().all(0)[held_out])
         return self

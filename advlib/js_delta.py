@@ -6,16 +6,18 @@ from functools import cached_property
 
 import torch
 import torch.nn.functional as F
-from scipy.optimize import minimize_scalar
+from scipy.optimize import brentq, minimize_scalar
 from torch import Tensor, nn
 
-from advlib._engine.inference import check_members, ensemble_probabilities, log_mean_softmax
+from advlib._engine.inference import check_members, ensemble_logits, log_mean_softmax, mean_softmax
 from advlib._engine.seeds import seeded_order
 from advlib.checks import as_tensor, check_images, check_labels, check_whole
 from advlib.data.image_files import ImageFiles
 from advlib.errors import InputError
 
 VALUES_AT_ONCE = 2**17  # keeps the intermediate tensors in a CPU's cache
+LOG_TEMPERATURES = (-3, 3)
+PER_CLASS = 200  # images behind ρ
 
 
 def js_distance(p: Tensor, q: Tensor) -> Tensor:
@@ -55,7 +57,47 @@ def fit_temperature(member_logits: Sequence[Tensor], labels: Tensor) -> float:
     def loss(log_temperature: float) -> float:
         return F.nll_loss(log_mean_softmax([each / math.exp(log_temperature) for each in member_logits]), labels).item()
 
-    return math.exp(minimize_scalar(loss, bounds=(-3, 3), method="bounded").x)
+    return math.exp(minimize_scalar(loss, bounds=LOG_TEMPERATURES, method="bounded").x)
+
+
+def temperature_for(member_logits: Sequence[Tensor], confidence: float) -> float:
+    """The temperature, from 1/20 to 20, that brings the ensemble's mean confidence as near `confidence` as it gets."""
+
+    def excess(log_temperature: float) -> float:
+        return mean_softmax(member_logits, math.exp(log_temperature)).amax(1).mean().item() - confidence
+
+    coldest, hottest = LOG_TEMPERATURES
+    if excess(coldest) * excess(hottest) > 0:
+        return math.exp(min(LOG_TEMPERATURES, key=lambda end: abs(excess(end))))
+    return math.exp(brentq(excess, coldest, hottest))
+
+
+def rows_by_class(labels: Tensor, per_class: int = PER_CLASS, seed: int = 0) -> dict[int, Tensor]:
+    """The images that measure ρ."""
+    labels, order = labels.cpu(), seeded_order(len(labels), seed)
+    return {label: order[labels[order] == label][:per_class] for label in labels.unique().tolist()}
+
+
+class ClassDistances:
+    """ρ, from the ensemble's `outputs` for the clean images of each class."""
+
+    def __init__(self, outputs: dict[int, Tensor]) -> None:
+        self.outputs = outputs
+        self._rho: dict[tuple[int, int], float] = {}  # measured on demand: 1,000 classes make half a million pairs
+
+    def of_pair(self, a: int, b: int) -> float:
+        if a not in self.outputs or b not in self.outputs:
+            return torch.nan
+        pair = min(a, b), max(a, b)
+        if pair not in self._rho:
+            first, second = self.outputs[pair[0]], self.outputs[pair[1]]
+            total = torch.stack([_js_distance(part[:, None], second).sum() for part in first.split(50)]).sum()
+            self._rho[pair] = (total / (len(first) * (len(second) - (a == b)))).item()  # no image pairs with itself
+        return self._rho[pair]
+
+    def between(self, sources: Tensor, results: Tensor) -> Tensor:
+        pairs = zip(sources.tolist(), results.tolist(), strict=True)
+        return torch.tensor([self.of_pair(a, b) for a, b in pairs], dtype=torch.float64)
 
 
 class JSDelta:
@@ -73,7 +115,7 @@ class JSDelta:
         clean_images: Tensor | ImageFiles,
         clean_labels: Tensor,
         *,
-        per_class: int = 200,
+        per_class: int = PER_CLASS,
         temperature: float = 1,
         seed: int = 0,
         batch_size: int | None = None,
@@ -88,27 +130,14 @@ class JSDelta:
         if not len(clean_images):
             raise InputError("clean_images is empty; pass held-out images of every class.")
         self.classes = self.probabilities(clean_images[:1]).shape[1]
-        labels = check_labels(clean_labels, len(clean_images), self.classes, "clean_labels").cpu()
-
-        order = seeded_order(len(labels), seed)
-        chosen = {label: order[labels[order] == label][:per_class] for label in labels.unique().tolist()}
-        self._outputs = {label: self.probabilities(clean_images[rows]) for label, rows in chosen.items()}
-        self._rho: dict[tuple[int, int], float] = {}  # measured on demand: 1,000 classes make half a million pairs
-
-    def _mean_distance(self, a: int, b: int) -> float:
-        if a not in self._outputs or b not in self._outputs:
-            return torch.nan
-        pair = min(a, b), max(a, b)
-        if pair not in self._rho:
-            first, second = self._outputs[pair[0]], self._outputs[pair[1]]
-            total = torch.stack([_js_distance(part[:, None], second).sum() for part in first.split(50)]).sum()
-            self._rho[pair] = (total / (len(first) * (len(second) - (a == b)))).item()  # no image pairs with itself
-        return self._rho[pair]
+        labels = check_labels(clean_labels, len(clean_images), self.classes, "clean_labels")
+        chosen = rows_by_class(labels, per_class, seed)
+        outputs = {label: self.probabilities(clean_images[rows]) for label, rows in chosen.items()}
+        self._distances = ClassDistances(outputs)
 
     def scale(self, sources: Tensor, results: Tensor) -> Tensor:
         """ρ for each pair of classes."""
-        pairs = zip(sources.tolist(), results.tolist(), strict=True)
-        return torch.tensor([self._mean_distance(a, b) for a, b in pairs], dtype=torch.float64)
+        return self._distances.between(sources, results)
 
     @cached_property
     def rho(self) -> Tensor:
@@ -117,7 +146,7 @@ class JSDelta:
 
     def probabilities(self, images: Tensor) -> Tensor:
         """The ensemble's output: the mean of its members' softmax."""
-        return ensemble_probabilities(self.members, images, self.batch_size, self.temperature)
+        return mean_softmax(ensemble_logits(self.members, images, self.batch_size), self.temperature)
 
     def __call__(self, source_images: Tensor, source_labels: Tensor, adv_images: Tensor, adv_labels: Tensor) -> Tensor:
         """One value per pair. The labels are the attacked model's predictions before and after the attack."""
@@ -135,7 +164,7 @@ class JSDelta:
         return _js_distance(self.probabilities(before), self.probabilities(after)) / rho
 
     def _why_no_scale(self, a: int, b: int) -> str:
-        if self._mean_distance(a, b) == 0:
+        if self._distances.of_pair(a, b) == 0:
             return f"The ensemble answers the same for all clean images of classes {a} and {b}; use trained members."
-        lacking = b if a in self._outputs else a
+        lacking = b if a in self._distances.outputs else a
         return f"clean_images has too few images of class {lacking} to measure ρ; add images of that class."

@@ -49,9 +49,9 @@ Budget = Annotated[float, Field(gt=0, le=1), BeforeValidator(_pixel_units)]
 
 
 def surviving(settings: Mapping[str, Any], changes: Mapping[str, Any]) -> dict[str, Any]:
-    """The `settings` that `changes` leave in force. A change to the cosine schedule ends the old one's steps."""
+    """The `settings` that `changes` leave in force. A change to a smooth schedule ends the old one's steps."""
     ended = set(changes)
-    if changes.get("schedule") == "cosine":
+    if changes.get("schedule") in ("cosine", "linear"):
         ended |= {"milestones", "decay"}
     return {name: value for name, value in settings.items() if name not in ended}
 

@@ -13,7 +13,7 @@ from advlib.errors import InputError
 from advlib.experiments.intervals import Estimate, bootstrap, percent
 
 BETAS = (0.01, 0.05, 0.1)
-DETECTORS = ["conf-s", "conf-u", "deep"]
+DETECTORS = ["conf-s", "conf-u", "margin", "deep", "deep-fixed"]
 ATTACKS = {"fgsm": "FGSM", "pgd": "PGD", "bim": "BIM", "carlini_wagner": "C&W", "lbfgs": "L-BFGS", "jsma": "JSMA"}
 
 
@@ -62,6 +62,25 @@ def composition_by_seed(samples: pd.DataFrame, bug_below: float = 0.1) -> pd.Dat
     return pd.concat(tables, names=["recipe", "seed"]).reset_index(["recipe", "seed"]).reset_index(drop=True)
 
 
+def controls_table(controls: pd.DataFrame, bug_below: float = 0.1) -> pd.DataFrame:
+    """One model's share of bugs at each budget, beside measures that depend less on its ensemble's confidence.
+
+    Shares are of the changed samples, but for that of bugs among all attacked images.
+    """
+    rows = []
+    for eps, group in controls.groupby("eps"):
+        as_trained = group[(group.temperature == 1) & ~group.matched]
+        changed, matched = as_trained.dropna(), group[group.matched].dropna()
+        row = {"eps": eps} | ({"norm": "l2"} if set(group.norm) == {"l2"} else {})
+        row |= {"n_images": len(as_trained)} | percent(as_trained.js_delta < bug_below).columns("bugs of all images %")
+        row |= {"n_changed": len(changed)} | percent(changed.js_delta < bug_below).columns("bugs %")
+        row |= percent(matched.js_delta < bug_below).columns("bugs at matched confidence %")
+        row |= percent(changed.kept).columns("source class kept %")
+        row |= {"median JS, attack": changed.moved.median(), "median JS, noise": changed.moved_by_noise.median()}
+        rows.append(row)
+    return pd.DataFrame(rows)
+
+
 def average_precision(labels: np.ndarray, scores: np.ndarray) -> float:
     """The area under the precision-recall curve of `scores` for boolean `labels`, or NaN without positives."""
     if not labels.any():
@@ -80,7 +99,7 @@ def detection_table(labels: Mapping[str, np.ndarray], scores: pd.DataFrame) -> p
     """Each detector's best F1 in each setting, as in paper B's Table 2, beside what is needed to read it."""
     rows = []
     for setting, truth in labels.items():
-        columns = {name: scores[name].to_numpy() for name in DETECTORS}
+        columns = {name: scores[name].to_numpy() for name in DETECTORS if name in scores}
         rows.append(
             {
                 "setting": setting,

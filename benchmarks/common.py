@@ -13,7 +13,7 @@ import torch
 from torch import nn
 
 from advlib._engine.devices import pick_device
-from advlib.experiments import SetupA, SetupB
+from advlib.experiments import SetupA
 from advlib.experiments.jobs import Fit, Images
 from advlib.experiments.profile_files import load_profiles
 from advlib.models.loading import load_model
@@ -53,9 +53,9 @@ def network(name: str) -> nn.Module:
         layers = nn.Sequential(tuned.body, nn.AdaptiveAvgPool2d(1), nn.Flatten(), tuned.head)
         return Normalised(layers, tuned.mean.flatten().tolist(), tuned.std.flatten().tolist()).to(DEVICE).eval()
     hardened = Recipe(epochs=4, adversary={"eps": 4 / 255, "steps": 2, "relative_step": 0.625})  # type: ignore[arg-type]
-    laptop = SetupB(load_profiles("laptop")[0])
+    plain = Recipe(epochs=8, augmentation={"shift": 4, "flip": True})  # type: ignore[arg-type]
     jobs = {
-        "standard": laptop.networks[laptop.target],
+        "standard": Fit(Images("cifar10", "fit"), "small_residual", plain, seed=0),
         "adversarial": Fit(Images("cifar10", "train", 20_000), "small_pooled", hardened, seed=0),
         "resnet18": SetupA(load_profiles("gpu")[0]).networks()[0],
     }

@@ -7,7 +7,7 @@ a:
   training: {epochs: 20, batch_size: 64, augmentation: {shift: 1, degrees: 8}}
   sam_radius: 0.3
   adversary: {eps: 32/255, steps: 4, relative_step: 0.5}
-  attacked_seeds: 2
+  attacked_seeds: 3
   steps: 40
   untargeted_steps: 10
   budgets:
@@ -29,8 +29,6 @@ b:
   target: tiny_residual
   training: {epochs: 20, batch_size: 64, augmentation: {shift: 1, degrees: 8}}
   ceiling: 128/255
-  # 208 images give a thirtieth of the paper's updates, so the rate is thirty times the paper's.
-  detector: {learning_rate: 0.03}
   comparison_images: 150
   carlini_wagner: {steps: 50, searches: 4}
   jsma_fraction: 0.3
@@ -38,4 +36,3 @@ b:
     eps: 20/255
     fractions: [0.2, 0.4, 0.6, 0.8]
     seeds: 3
-    training: {learning_rate: 0.004}  # likewise, for a fortieth of the updates

@@ -80,3 +80,24 @@ def test_a_saved_detector_scores_the_same_and_knows_its_models(detector, digit_m
 def test_confidence_is_the_top_of_the_mean_softmax(digit_models, digits):
     expected = torch.stack([model(digits[0]).softmax(1) for model in digit_models]).mean(0).amax(1)
     torch.testing.assert_close(advlib.confidence(digit_models, digits[0]).float(), expected)
+
+
+def test_the_default_detector_learns_whatever_the_scale_of_the_features(digit_models, digits):
+    """Scaling the features by a power of two changes no digit of the standardised ones."""
+    model = digit_models[0]
+    shrunk = copy.deepcopy(model)
+    shrunk.body.register_forward_hook(lambda _, __, output: output / 1024)
+    images, labels = digits
+    flags = (labels[:300] < 3)[None]
+    scores = [
+        advlib.Detector([each]).fit(images[:300], flags, epochs=30).score(images[300:]) for each in (model, shrunk)
+    ]
+    torch.testing.assert_close(*scores, atol=1e-4, rtol=0)
+    fixed = advlib.Detector([shrunk]).fit(images[:300], flags, epochs=30, tune=False).score(images[300:])
+    assert best_f1((labels[300:] < 3).numpy(), scores[1].numpy()) > 0.9
+    assert fixed.std() < 0.01
+
+
+def test_labels_that_are_noise_are_not_learnt_by_heart(digit_models, digits):
+    flags = torch.rand(1, 500, generator=torch.Generator().manual_seed(0)) < 0.5
+    assert advlib.Detector(digit_models[:1]).fit(digits[0], flags).mean_probability(digits[0]).std() < 0.1

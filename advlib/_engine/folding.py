@@ -21,10 +21,13 @@ def folded(model: nn.Module, probe: Tensor) -> nn.Module:
     try:
         twin = copy.deepcopy(model)
         layers: dict[str, Any] = dict(twin.named_modules())
-        for convolution, norm in _foldable_pairs(twin):
-            fused = fuse_conv_bn_eval(layers[convolution], layers[norm]).requires_grad_(False)
-            twin.set_submodule(convolution, Stem(fused) if is_stem(fused) else fused)
-            twin.set_submodule(norm, nn.Identity())
+        for convolution, norm in _convolutions(twin).items():
+            layer = layers[convolution]
+            if norm:
+                layer = fuse_conv_bn_eval(layer, layers[norm])
+                twin.set_submodule(norm, nn.Identity())
+            layer.requires_grad_(False)
+            twin.set_submodule(convolution, Stem(layer) if is_stem(layer) else layer)
         twin.requires_grad_(False).to(memory_format=torch.channels_last)
         with torch.no_grad():
             expected, actual = call_for_logits(model, probe), call_for_logits(twin, probe)
@@ -33,10 +36,10 @@ def folded(model: nn.Module, probe: Tensor) -> nn.Module:
     return twin if (actual - expected).abs().max() <= 1e-4 * expected.abs().max() else model
 
 
-def _foldable_pairs(model: nn.Module) -> list[tuple[str, str]]:
-    """Convolutions that feed one BatchNorm and nothing else, where neither layer is used a second time.
+def _convolutions(model: nn.Module) -> dict[str, str | None]:
+    """Each convolution that is used once, with its BatchNorm if it feeds nothing else and that too is used once.
 
-    The trace only finds the pairs. The model's own `forward` still runs, so custom gradients survive.
+    The trace only finds them. The model's own `forward` still runs, so custom gradients survive.
     """
     nodes = list(fx.Tracer().trace(model).nodes)
     uses = Counter(node.target for node in nodes if node.op == "call_module")
@@ -49,9 +52,9 @@ def _foldable_pairs(model: nn.Module) -> list[tuple[str, str]]:
         module = model.get_submodule(str(node.target))
         return type(module) is kind and uses[node.target] == names[module] == 1 and not module.training
 
-    return [
-        (str(node.target), str(user.target))
-        for node in nodes
-        for user in node.users
-        if len(node.users) == 1 and lone(node, nn.Conv2d) and lone(user, nn.BatchNorm2d)
-    ]
+    found: dict[str, str | None] = {}
+    for node in nodes:
+        if lone(node, nn.Conv2d):
+            is_paired = len(node.users) == 1 and lone(next(iter(node.users)), nn.BatchNorm2d)
+            found[str(node.target)] = str(next(iter(node.users)).target) if is_paired else None
+    return found

@@ -229,13 +229,13 @@ def log_mean_softmax(member_logits: Sequence[Tensor]) -> Tensor:
     return torch.stack([each.log_softmax(1) for each in member_logits]).logsumexp(0) - math.log(len(member_logits))
 
 
-def ensemble_probabilities(
-    members: Sequence[nn.Module], images: Tensor, batch_size: int | None = None, temperature: float = 1
-) -> Tensor:
-    """In float64, on the CPU."""
-    return log_mean_softmax(
-        [logits(member, images, batch_size=batch_size).cpu().double() / temperature for member in members]
-    ).exp()
+def ensemble_logits(members: Sequence[nn.Module], images: Tensor, batch_size: int | None = None) -> list[Tensor]:
+    """Each member's, in float64 on the CPU."""
+    return [logits(member, images, batch_size=batch_size).cpu().double() for member in members]
+
+
+def mean_softmax(member_logits: Sequence[Tensor], temperature: float = 1) -> Tensor:
+    return log_mean_softmax([each / temperature for each in member_logits]).exp()
 
 
 def logits(model: nn.Module, images: Tensor, *, batch_size: int | None = None) -> Tensor:

@@ -12,6 +12,7 @@ import seaborn as sns
 from matplotlib.axes import Axes
 from matplotlib.ticker import NullLocator
 from mpl_toolkits.mplot3d import Axes3D
+from scipy.special import expit, logit
 from torch import Tensor
 
 from advlib.attacks.descent import length, per_image
@@ -123,6 +124,15 @@ def budget_axis(axis: Axes, budgets: Sequence[float], norm: str = "linf") -> Non
     axis.set(xscale="log", xlabel=f"budget ε, in {unit}")
     axis.set_xticks(ticks, [f"{eps * scale:.3g}" for eps in ticks])
     axis.xaxis.set_minor_locator(NullLocator())
+
+
+def confidence_axis(axis: Axes, percentages: pd.Series) -> None:
+    """Make the x `axis` show these `percentages` by their odds, so that 99 and 99.9 lie as far apart as 50 and 90."""
+    odds = logit(percentages.clip(0.01, 99.999) / 100)
+    axis.set_xscale("function", functions=(lambda x: logit(np.clip(x / 100, 1e-9, 1 - 1e-9)), lambda x: 100 * expit(x)))
+    ticks = [1, 10, 30, 50, 70, 80, 90, 95, 98, 99, 99.7, 99.9, 99.99]
+    axis.set_xticks(ticks, [f"{tick:g}" for tick in ticks])
+    axis.set_xlim(100 * expit(odds.min() - 0.2), 100 * expit(odds.max() + 0.2))
 
 
 def bug_shares(by_seed: pd.DataFrame, dataset: str, bug_below: float = 0.1) -> None:

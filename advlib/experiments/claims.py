@@ -48,21 +48,39 @@ class Condition:
 
 
 @dataclass(frozen=True)
+class Precondition:
+    """What a run `needs` for a fair test of a claim, what was `found`, and whether that `is_met`."""
+
+    needs: str
+    found: str
+    is_met: bool
+
+    def __str__(self) -> str:
+        return f"It needs {self.needs}, and has {self.found}."
+
+
+@dataclass(frozen=True)
 class Claim:
     """A `statement` with a short `id`, and the `conditions` that would make it true.
 
-    Where a run cannot judge it, `not_testable` gives the reason.
+    A run has no opinion on it where its `precondition` is not met, or where `not_testable` gives another reason.
     """
 
     id: str
     statement: str
     conditions: Sequence[Condition] = ()
     not_testable: str = ""
+    precondition: Precondition | None = None
+
+    @property
+    def _why_not_testable(self) -> str:
+        is_unfair = self.precondition and not self.precondition.is_met
+        return self.not_testable or (str(self.precondition) if is_unfair else "")
 
     @property
     def verdict(self) -> str:
         """It is "held" if all the conditions are, "not held" if one is not, and otherwise "undecided"."""
-        if self.not_testable or not self.conditions:
+        if self._why_not_testable or not self.conditions:
             return "not testable"
         verdicts = {condition.verdict for condition in self.conditions}
         if verdicts == {"held"}:
@@ -77,6 +95,7 @@ class Claim:
             "verdict": self.verdict,
             "claim": self.statement,
             "rule": "; ".join(rules),
-            "measured": self.not_testable or "; ".join(each.measured for each in self.conditions),
-            "verdicts": "; ".join(each.verdict for each in self.conditions),
+            "measured": self._why_not_testable or "; ".join(each.measured for each in self.conditions),
+            "verdicts": "" if self._why_not_testable else "; ".join(each.verdict for each in self.conditions),
+            "precondition": str(self.precondition or ""),
         }

@@ -1,7 +1,7 @@
-"""95% intervals: Wilson's for a share, Student's for a mean over seeds, and a paired bootstrap for everything else."""
+"""95% intervals: Wilson's for a share, a paired bootstrap over images, and Student's wherever there are seeds."""
 
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -12,6 +12,7 @@ from scipy import stats
 from advlib.errors import InputError
 
 RESAMPLES = 1000
+RESAMPLES_BY_SEED = 200  # these give only a variance, which needs fewer
 
 
 class Estimate(NamedTuple):
@@ -38,24 +39,51 @@ def percent(hits: ArrayLike) -> Estimate:
 
 
 def bootstrap(statistic: Callable[..., Any], *arrays: np.ndarray) -> Estimate:
-    """Resample the arrays together: images on the last axis and, if there is one, seeds on the axis before it.
+    """A `statistic` of `arrays` that have images on the last axis and, if there is one, seeds on the axis before it.
 
+    The images are resampled together. With several seeds the interval is Student's, and spans both kinds of noise.
     Where a resample leaves the statistic undefined there are too few cases, and the interval is missing.
     """
     images = arrays[0].shape[-1]
     seeds = arrays[0].shape[-2] if arrays[0].ndim > 1 else 1
-
-    def resampled(image_rows: np.ndarray, seed_rows: np.ndarray | None = None) -> float:
-        picked = arrays if seed_rows is None else [array.take(seed_rows, -2) for array in arrays]
-        return statistic(*(array.take(image_rows, -1) for array in picked))
-
     with warnings.catch_warnings(action="ignore", category=RuntimeWarning):
-        value, low, high = float(statistic(*arrays)), np.nan, np.nan
-        if images > 1 and not np.isnan(value):
-            axes = [np.arange(size) for size in (images, seeds) if size > 1]
-            options = {"n_resamples": RESAMPLES, "method": "percentile", "vectorized": False, "rng": 0}
-            low, high = stats.bootstrap(axes, resampled, **options).confidence_interval
-    return Estimate(value, float(low), float(high), images)
+        value = float(statistic(*arrays))
+        if images < 2 or np.isnan(value):
+            return Estimate(value, np.nan, np.nan, images)
+        if seeds == 1:
+            low, high = np.percentile(_resampled(statistic, arrays, RESAMPLES), [2.5, 97.5])
+            return Estimate(value, float(low), float(high), images)
+        reach = _reach_with_seeds(statistic, arrays, seeds)
+    return Estimate(value, value - reach, value + reach, images)
+
+
+def _resampled(statistic: Callable[..., Any], arrays: Sequence[np.ndarray], count: int) -> np.ndarray:
+    """Every call draws the same resamples of the images."""
+
+    def of_rows(rows: np.ndarray) -> float:
+        return statistic(*(array.take(rows, -1) for array in arrays))
+
+    options = {"n_resamples": count, "method": "percentile", "vectorized": False, "rng": 0}
+    return stats.bootstrap([np.arange(arrays[0].shape[-1])], of_rows, **options).bootstrap_distribution
+
+
+def _reach_with_seeds(statistic: Callable[..., Any], arrays: Sequence[np.ndarray], seeds: int) -> float:
+    """Half the width of a t-interval for seeds that share their images, with Satterthwaite's degrees of freedom."""
+    alone = [[array.take([seed], -2) for array in arrays] for seed in range(seeds)]
+    alone = [each for each in alone if np.isfinite(statistic(*each))]  # a seed may have no case
+    seeds = len(alone)
+    if seeds < 2:
+        return np.nan
+    from_images = _resampled(statistic, arrays, RESAMPLES).var(ddof=1)
+    from_seeds = np.var([statistic(*each) for each in alone], ddof=1) / seeds
+    # Seeds also differ by their luck on single images, which both of those variances count.
+    by_seed = np.array([_resampled(statistic, each, RESAMPLES_BY_SEED) for each in alone])
+    from_both = np.nansum(np.nanvar(by_seed - by_seed.mean(0), axis=1, ddof=1)) / (seeds * (seeds - 1))
+    variance = from_images + np.maximum(from_seeds - from_both, 0)
+    freedom = seeds - 1.0
+    if seeds > 2:  # the one difference between two seeds is too rough a guide to how little they matter
+        freedom *= max(variance / from_seeds, 1) ** 2 if from_seeds else np.inf
+    return float(stats.t.ppf(0.975, freedom) * np.sqrt(variance))
 
 
 def by_seed(frame: pd.DataFrame, values: pd.Series) -> np.ndarray:

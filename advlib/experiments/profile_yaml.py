@@ -68,4 +68,6 @@ def parse_yaml(text: str | bytes, origin: object) -> Any:
         mark = getattr(error, "problem_mark", None)
         where = f"line {mark.line + 1}" if mark else "its text"
         cause = getattr(error, "problem", "it is not UTF-8")
+        if "\N{NO-BREAK SPACE}" in (text if isinstance(text, str) else text.decode(errors="ignore")):
+            cause += ", and it has a no-break space, which YAML takes for a letter"
         raise InputError(f"{origin} is not valid YAML ({cause}); correct {where}, indenting with spaces.") from None

@@ -88,6 +88,8 @@ class Matching(Settings):
 
     steps: Count = 1000
     step_size: Positive = 0.1
+    images: Limit = None  # if fewer than `derived_images`
+    epochs: Count | None = None  # of training on them, if not `derived_epochs`
 
 
 class Relabelling(Settings):
@@ -188,6 +190,7 @@ class PaperB(Settings):
     validation_images: Limit = None
     test_images: Limit = None
     comparison_images: Limit = None
+    strong_images: Limit = None
     ceiling: Budget = 64 / 255
     steps: Count = 8
     quantiles: Quantiles = Quantiles()

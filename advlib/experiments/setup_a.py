@@ -8,6 +8,9 @@ from advlib._engine.user_code import name_of, named_by
 from advlib.errors import unknown
 from advlib.experiments.jobs import (
     Attack,
+    Calibration,
+    Composition,
+    Controls,
     Data,
     Images,
     Matched,
@@ -18,14 +21,20 @@ from advlib.experiments.profiles import Profile
 from advlib.experiments.setups import NetworksLacking, Setup
 
 SEEDS = 5  # the attacked network and the paper's ensemble of four
+VALIDATION_IMAGES = 2000
+MATCHED_CONFIDENCE = 0.9
 
 
 class SetupA(Setup):
     """Paper A's images, networks and attack under a `profile`.
 
     `train` and `test` are the images that train and that are attacked. `originals` are those that derived sets start
-    from, and `held_out` is the whole test set, which gives ρ and the clean accuracy. `function` is the user's attack,
-    or None for PGD.
+    from, and `to_match` those of Eq 3. `held_out` is the whole test set, which gives ρ and the clean accuracy.
+    `function` is the user's attack, or None for PGD.
+
+    Whatever is chosen from data is chosen on `validation`: the last training images, which no network sees if
+    `a.train_images` leaves them out. Given networks may have seen them all, so with those `validation` is one half of
+    the test set and `test` the other.
     """
 
     def __init__(self, profile: Profile) -> None:
@@ -33,11 +42,17 @@ class SetupA(Setup):
         self.settings = a = profile.a
         self.train = self.images("train", a.train_images)
         self.originals = self.images("train", a.derived_images or a.train_images)
-        self.test = self.images("test", a.test_images)
+        self.to_match = self.images("train", a.matching.images) if a.matching.images else self.originals
+        self.validation = self.images("first half" if a.networks else "train from the end", VALIDATION_IMAGES)
+        self.test = self.test_images(a.test_images)
         self.function = a.attack
         given = min(map(len, a.networks.values()), default=SEEDS)
         self.size = a.ensemble_size + 1 if a.ensemble_size else given  # of a group of networks
         self.attacked = range(min(a.attacked_seeds, self.size))
+
+    def test_images(self, limit: int | None) -> Data:
+        """The first `limit` of the images that only score."""
+        return self.images("second half" if self.settings.networks else "test", limit)
 
     def has(self, recipe: str) -> bool:
         """Whether the profile has networks of this `recipe`, or can train them."""
@@ -63,6 +78,8 @@ class SetupA(Setup):
         if recipe not in recipes:
             raise unknown("recipe", recipe, recipes)
         data = data or self.train
+        if isinstance(data, Matched) and a.matching.epochs:
+            changes = {"epochs": a.matching.epochs} | changes
         if not isinstance(data, Images | OwnImages) and a.derived_epochs:
             changes = {"epochs": a.derived_epochs} | changes
         training = a.training.changed(**recipes[recipe] | changes)
@@ -101,7 +118,11 @@ class SetupA(Setup):
         step_size = attack.eps * max(self.settings.relative_step, 2.5 / steps)
         return replace(attack, goal="untargeted", steps=steps, step_size=step_size, ensemble=(), keep_images=False)
 
+    def controls(self, composition: Composition) -> Controls:
+        """The controls for a `composition`, whose ensemble is brought to 90% confidence on the validation images."""
+        return Controls(composition, Calibration(composition.ensemble, self.validation, MATCHED_CONFIDENCE))
+
     def matched(self, model: Network, limit: int | None = None) -> Matched:
         """The data set that Eq 3 distils from the `model`, or its first `limit` images."""
         matching = self.settings.matching
-        return Matched(model, self.originals, matching.steps, matching.step_size, seed=self._seed, limit=limit)
+        return Matched(model, self.to_match, matching.steps, matching.step_size, seed=self._seed, limit=limit)

@@ -1,6 +1,7 @@
 """The jobs that paper B's notebooks share, with a profile's settings filled in. Nothing here computes."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
+from dataclasses import replace
 from typing import Any, Literal, get_args
 
 from advlib._engine.user_code import load_function
@@ -14,6 +15,7 @@ from advlib.experiments.jobs import (
     Given,
     Network,
     OwnDistances,
+    Scores,
     Threshold,
 )
 from advlib.experiments.jobs.common import Part
@@ -25,15 +27,21 @@ from advlib.models.own import ModelName
 FEWEST_TO_DETECT = 5  # images from which a detector learns
 
 
+def fewest(*limits: int | None) -> int | None:
+    """The strictest of the `limits` on a number of images, where None is no limit."""
+    return min(filter(None, limits), default=None)
+
+
 class SetupB(Setup):
     """Paper B's images, networks and detectors under a `profile`.
 
     `networks` has a job for each name: those in `seen`, and then the `target`. Detectors train on the `validation`
     images and are scored on the `test` images. `compared` are the validation images that the costly attacks get.
     A network that is given may have trained on the whole training set, so then both are halves of the test set.
+    `at_most` is a further limit on the number of validation and test images.
     """
 
-    def __init__(self, profile: Profile) -> None:
+    def __init__(self, profile: Profile, at_most: int | None = None) -> None:
         super().__init__(profile)
         self.settings = profile.b
         b = profile.b
@@ -48,9 +56,9 @@ class SetupB(Setup):
         any_given = any(isinstance(network, Given) for network in self.networks.values())
         learning: Part = "first half" if any_given else "validation"
         self._scoring: Part = "second half" if any_given else "test"
-        self.validation = self.images(learning, b.validation_images)
+        self.validation = self.images(learning, fewest(b.validation_images, at_most))
         self.compared = self.images(learning, b.comparison_images or b.validation_images)
-        self.test = self.test_images(b.test_images)
+        self.test = self.test_images(fewest(b.test_images, at_most))
         shape = self.validation.estimate_shape()
         if shape and shape.images < FEWEST_TO_DETECT:
             raise InputError(f"{profile.dataset} leaves only {shape.images} images for the detectors; add more.")
@@ -104,8 +112,13 @@ class SetupB(Setup):
         return {kind: Threshold(quantile=quantiles[kind], distances=pooled, ceiling=ceiling) for kind in KINDS}
 
     def detectors(self, distances: Grid) -> dict[str, FitDetector]:
-        """A deep detector of each kind, trained on the `distances` at their thresholds."""
+        """A tuned deep detector of each kind, trained on the `distances` at their thresholds."""
         pooled: tuple[Any, ...] = tuple(distances.jobs.values())
         thresholds, recipe = self.thresholds(distances), self.settings.detector
         kinds: tuple[Literal["attackable", "robust"], ...] = ("attackable", "robust")
         return {kind: FitDetector(pooled, kind, thresholds[kind], recipe, self._seed) for kind in kinds}
+
+    def scorings(self, detectors: Mapping[str, FitDetector]) -> dict[str, Scores]:
+        """By kind, the test images' scores from the `detectors`, their fixed-recipe twins and the baselines."""
+        target = self.networks[self.target]
+        return {kind: Scores(job, target, self.test, replace(job, tune=False)) for kind, job in detectors.items()}

@@ -19,6 +19,10 @@ ARCHITECTURES: dict[str, Callable[[int], tuple[nn.Module, int]]] = {
         for size, width in (("tiny", 16), ("small", 32))
         for design in (small.plain, small.pooled, small.residual, small.separable)
     },
+    **{
+        f"whitened_{design.__name__}": partial(small.whitened, design=design, width=width)
+        for design, width in ((small.plain, 32), (small.pooled, 48), (small.residual, 32), (small.separable, 48))
+    },
     "toy": small.toy,
     "resnet18": partial(full_size.resnet, depth=18),
     "resnet50": partial(full_size.resnet, depth=50),

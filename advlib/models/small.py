@@ -1,6 +1,11 @@
 """Four designs of CNN that train in seconds on a CPU, and a network for points in a plane."""
 
+from collections.abc import Callable
+from typing import Any
+
 from torch import Tensor, nn
+
+from advlib.models.whitening import Whitening
 
 
 def _layer(before: int, after: int, stride: int = 1, size: int = 3, groups: int = 1) -> nn.Sequential:
@@ -40,6 +45,13 @@ def residual(channels: int, width: int) -> tuple[nn.Module, int]:
     a, b, c = width * 3 // 4, width * 3 // 2, width * 5 // 2
     first, second = (_Residual(_layer(n, n), _layer(n, n)) for n in (b, c))
     return nn.Sequential(_layer(channels, a, 2), _layer(a, b, 2), first, _layer(b, c, 2), second), c
+
+
+def whitened(channels: int, design: Callable[[int, int], tuple[Any, int]], width: int) -> tuple[nn.Module, int]:
+    """A `design` with a whitening layer in place of its first one."""
+    body, outputs = design(channels, width)
+    body[0] = Whitening(channels, body[0][0].out_channels)
+    return body, outputs
 
 
 def toy(channels: int) -> tuple[nn.Module, int]:

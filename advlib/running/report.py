@@ -19,7 +19,18 @@ from advlib.display.formatting import render, spreadsheet_safe
 from advlib.experiments.project import HOME
 
 HEADLINES = ("A2", "A10", "B2", "B3")
-CLAIM_COLUMNS = ["id", "dataset", "verdict", "claim", "published", "rule", "measured", "verdicts", "notebook"]
+CLAIM_COLUMNS = [
+    "id",
+    "dataset",
+    "verdict",
+    "claim",
+    "published",
+    "rule",
+    "measured",
+    "verdicts",
+    "notebook",
+    "precondition",
+]
 
 
 class Record(TypedDict):

@@ -21,8 +21,14 @@ from advlib.attacks.descent import TensorMap, ascend, projection
 from advlib.attacks.losses import log_odds_against
 from advlib.checks import check_images, check_labels, check_whole
 from advlib.errors import InputError
+from advlib.models.whitening import fit_whitening
 from advlib.training.augmentation import augment
+from advlib.training.optimisers import Optimiser
 from advlib.training.recipe import Adversary, Recipe
+
+
+class Diverged(InputError):
+    """The weights turned NaN."""
 
 
 @torch.inference_mode(False)
@@ -54,15 +60,15 @@ def run_epochs(
 ) -> Iterator[dict[str, Tensor]]:
     """Train, and after each epoch yield the state from which `resume` continues bit for bit."""
     keep_freed_memory()
-    weights = [parameter for parameter in model.parameters() if parameter.requires_grad]
-    inputs, labels = inputs.to(weights[0]), labels.to(weights[0].device)
-    optimiser = torch.optim.SGD(weights, recipe.learning_rate, recipe.momentum, weight_decay=recipe.weight_decay)
-    for weight in weights:
-        optimiser.state[weight]["momentum_buffer"] = torch.zeros_like(weight)
+    weight = next(parameter for parameter in model.parameters() if parameter.requires_grad)
+    inputs, labels = inputs.to(weight), labels.to(weight.device)
+    with in_mode(model, training=False):
+        fit_whitening(model, inputs)
+    optimiser = Optimiser(model, recipe)
     state = {
         "epochs": torch.tensor(0),
         **{f"model.{name}": tensor for name, tensor in model.state_dict().items()},
-        **{f"momentum.{n}": optimiser.state[weight]["momentum_buffer"] for n, weight in enumerate(weights)},
+        **{f"momentum.{n}": momentum for n, momentum in enumerate(optimiser.momenta)},
     }
     for name, tensor in (resume or {}).items():
         state[name].copy_(tensor)
@@ -82,25 +88,32 @@ def run_epochs(
     batches = math.ceil(len(inputs) / recipe.batch_size)
     for epoch in progress(range(int(state["epochs"]), recipe.epochs), "training"):
         with seeded(mix_seeds(seed, epoch), inputs.device), in_mode(model, training=True), torch.enable_grad():
+            if recipe.freeze_batchnorm:
+                _freeze_batchnorm(model)
             # Batches of nearly equal size, since a last batch of one image would break BatchNorm.
             for index, rows in enumerate(torch.randperm(len(inputs), device=inputs.device).tensor_split(batches)):
-                optimiser.param_groups[0]["lr"] = recipe.rate(epoch + (index + 0.5) / batches)
                 batch = augment(inputs[rows], recipe.augmentation)
                 if recipe.adversary:
                     with in_mode(model, training=False):
                         batch = _attacked(forward, batch, labels[rows], recipe.adversary)
-                optimiser.zero_grad()
+                model.zero_grad()
                 loss(batch, labels[rows]).backward()
                 if recipe.sam_radius:
                     with _climbed(model, recipe.sam_radius):
-                        optimiser.zero_grad()
+                        model.zero_grad()
                         loss(batch, labels[rows]).backward()
-                optimiser.step()
-        optimiser.zero_grad()
+                optimiser.step(epoch + (index + 0.5) / batches)
+        model.zero_grad()
         if not all(tensor.isfinite().all() for tensor in finite):
-            raise InputError(f"The training loss turned NaN in epoch {epoch + 1}; lower learning_rate.")
+            raise Diverged(f"The training loss turned NaN in epoch {epoch + 1}; lower learning_rate.")
         state["epochs"] += 1
         yield state
+
+
+def _freeze_batchnorm(model: nn.Module) -> None:
+    for layer in model.modules():
+        if isinstance(layer, nn.modules.batchnorm._BatchNorm):
+            layer.eval()
 
 
 def _attacked(forward: TensorMap, images: Tensor, labels: Tensor, adversary: Adversary) -> Tensor:

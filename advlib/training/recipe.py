@@ -29,7 +29,7 @@ class Adversary(Settings):
 
 
 class Recipe(Settings):
-    """The settings of SGD with momentum.
+    """The settings of training, which is by SGD with momentum.
 
     Args:
         epochs: How many passes over the images.
@@ -37,7 +37,9 @@ class Recipe(Settings):
         learning_rate: The highest rate.
         momentum: SGD's momentum.
         weight_decay: SGD's L2 penalty.
-        schedule: "cosine" warms up and then decays to 0; "steps" follows `milestones`.
+        muon_rate: The highest rate of Muon, which then trains the convolutions while Nesterov's SGD trains the rest.
+            It suits CNNs with BatchNorm. 0 leaves everything to plain SGD.
+        schedule: "cosine" warms up and then decays to 0; "linear" falls straight to 0; "steps" follows `milestones`.
         milestones: The epochs after which "steps" multiplies the rate by `decay`.
         decay: That factor.
         augmentation: An `Augmentation`, or its fields as a mapping.
@@ -45,6 +47,7 @@ class Recipe(Settings):
         adversary: An `Adversary`, or its fields, for adversarial training.
         label_smoothing: The share of each label that is spread over all classes.
         loss: In place of cross-entropy, `loss(model, images, labels)`, as a function or as file.py:function.
+        freeze_batchnorm: Whether BatchNorm keeps the statistics that it has, for fine-tuning.
         mixed_precision: Whether a GPU trains in bfloat16. A CPU trains in float32.
     """
 
@@ -53,7 +56,8 @@ class Recipe(Settings):
     learning_rate: Positive = 0.1
     momentum: Proportion = 0.9
     weight_decay: NonNegative = 5e-4
-    schedule: Literal["cosine", "steps"] = "cosine"
+    muon_rate: NonNegative = 0
+    schedule: Literal["cosine", "linear", "steps"] = "cosine"
     milestones: Annotated[tuple[Count, ...], LIST] = ()
     decay: Proportion = 0.1
     augmentation: Augmentation = Augmentation()
@@ -61,12 +65,15 @@ class Recipe(Settings):
     adversary: Adversary | None = None
     label_smoothing: Proportion = 0
     loss: Function | None = None
+    freeze_batchnorm: bool = False
     mixed_precision: bool = True
 
     @model_validator(mode="after")
     def _nothing_ignored(self) -> Self:
-        if self.schedule == "cosine" and (self.milestones or self.decay != type(self).model_fields["decay"].default):
-            raise InputError("milestones and decay have no effect under the cosine schedule; set schedule to steps.")
+        if self.schedule != "steps" and (self.milestones or self.decay != type(self).model_fields["decay"].default):
+            raise InputError(
+                f"milestones and decay have no effect under the {self.schedule} schedule; set it to steps."
+            )
         if self.loss and self.label_smoothing:
             raise InputError("label_smoothing has no effect on a loss of your own; smooth the labels inside it.")
         return self
@@ -76,4 +83,6 @@ class Recipe(Settings):
         if self.schedule == "steps":
             return self.learning_rate * self.decay ** sum(epoch >= milestone for milestone in self.milestones)
         done = epoch / self.epochs
+        if self.schedule == "linear":
+            return self.learning_rate * (1 - done)
         return cosine(self.learning_rate * min(done / WARM_UP, 1), 0, max(done - WARM_UP, 0) / (1 - WARM_UP))

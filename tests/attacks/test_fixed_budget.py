@@ -7,7 +7,7 @@ from helpers import Wrapped, grey_images, linear, linear_distance
 
 import advlib
 from advlib import InputError
-from advlib._engine.inference import ensemble_probabilities, log_mean_softmax
+from advlib._engine.inference import ensemble_logits, log_mean_softmax, mean_softmax
 from advlib._engine.seeds import generator
 from advlib.attacks.descent import length, unit_noise
 from advlib.attacks.losses import ensemble_adjusted, log_odds_against
@@ -124,7 +124,8 @@ def test_eq6_fools_the_model_while_the_ensemble_keeps_its_answer(digit_models, d
     (model, *members), (images, labels) = digit_models, (each[:40] for each in digits)
     options = {"eps": 0.25, "steps": 40, "targets": (labels + 1) % 10}
     plain, adjusted = (advlib.pgd(model, images, labels, ensemble=each, **options) for each in (None, members))
-    kept = [(ensemble_probabilities(members, r.images).argmax(1) == labels).float().mean() for r in (plain, adjusted)]
+    answers = [mean_softmax(ensemble_logits(members, r.images)).argmax(1) for r in (plain, adjusted)]
+    kept = [(each == labels).float().mean() for each in answers]
     assert adjusted.success.float().mean() > 0.8
     assert kept[0] < 0.9 < kept[1]
 

@@ -13,10 +13,11 @@ from advlib import InputError
 from advlib.display.formatting import readable
 from advlib.experiments import Claim, Condition
 from advlib.experiments.intervals import Estimate, bootstrap, by_seed, difference, over_seeds, percent
+from advlib.experiments.margins import at_equal_margin, gap_within_bins
 from advlib.experiments.project import HOME
 from advlib.running.cells import has_tag
 from advlib.running.steps import read_notebook
-from advlib.tables import composition_table, partial_spearman, spearman
+from advlib.tables import composition_table, controls_table, partial_spearman, spearman
 
 N = 200
 RAMP = (np.arange(N) + 0.5) / N
@@ -45,14 +46,15 @@ def chance(rows, boost):
     return rows.u < 0.5 + 0.3 * boost
 
 
-def a1(effect):
-    rows = frame(attack=["ordinary", "Eq 6"], seed=[0, 1])
+def a1(effect, reached=1.0):
+    rows = frame(attack=["ordinary", "Eq 6"], seed=[0, 1, 2]).assign(target=lambda d: d.u < reached)
     return rules(10).features_survive(rows.assign(augmented_target=chance(rows, effect * (rows.attack == "ordinary"))))
 
 
-def a2(effect):
+def a2(effect, changed=N):
     rows = frame(recipe=["standard"], eps=[1, 2, 3], seed=[0])
-    return rules(11).bugs_fall_with_budget(rows.assign(js_delta=1.0 - chance(rows, effect * (rows.eps == 1))))
+    js_delta = (1.0 - chance(rows, effect * (rows.eps == 1))).where((rows.eps > 1) | (rows.image < changed))
+    return rules(11).bugs_fall_with_budget(rows.assign(js_delta=js_delta))
 
 
 def a3(effect):
@@ -61,26 +63,36 @@ def a3(effect):
     return rules(11).training_raises_budget(rows.assign(prediction=better, norm="linf"))
 
 
-def a4(effect):
-    rows = frame(seed=[0]).assign(loss_rise=lambda d: d.image % 7 - 20 * effect * (d.u - 0.5), clean_loss_rise=3)
-    return rules(12).bugs_are_sharper(rows.assign(js_delta=rows.u))
+def a4(effect, bugs=N // 2):
+    """Each bug has a twin of the same margin among the features."""
+    rows = frame(seed=[0]).assign(margin=lambda d: d.image // 2)
+    is_bug = (rows.image % 2 == 0) & (rows.margin < bugs)
+    drop = rows.margin // 20 + np.where(is_bug, effect + rows.margin % 2, 1 - rows.margin % 2)
+    return rules(12).bugs_are_sharper(rows.assign(js_delta=1.0 - is_bug, margin_drop=drop))
 
 
-def a5(effect):
-    rows = frame(recipe=["standard", "sam"], eps=[1, 2], seed=[0, 1])
-    return rules(12).sam_lowers_bugs(rows.assign(js_delta=1.0 - chance(rows, effect * (rows.recipe == "standard"))))
+def sam_is(points_lower):
+    rows = frame(recipe=["standard", "sam"], seed=[0])
+    return rules(12).sam_is_as_accurate(rows.assign(prediction=rows.u > (rows.recipe == "sam") * points_lower / 100))
 
 
-def a6(effect):
+def a5(effect, points_lower=0, bug_below=0.1):
+    rows = frame(recipe=["standard", "sam"], eps=[1, 2, 3], seed=[0, 1, 2])
+    is_bug = chance(rows, effect * (rows.recipe == "standard")) & (rows.eps < 3)  # so the last budget is not judged
+    return rules(12).sam_lowers_bugs(rows.assign(js_delta=1.05 - is_bug), sam_is(points_lower), bug_below)
+
+
+def a6(effect, points_lower=0):
     rows = frame(recipe=["standard", "sam", "adversarial"], norm=["l2", "linf"])
     sizes = (1 + rows.u) * np.where(rows.recipe == "adversarial", 1.25 + effect / 2, 1)
-    return rules(12).features_stay_fragile(rows.assign(correct=True, distance=sizes.where(rows.image > 2, np.inf)))
+    rows = rows.assign(correct=True, distance=sizes.where(rows.image > 2, np.inf))
+    return rules(12).features_stay_fragile(rows, sam_is(points_lower))
 
 
 def a7(effect):
     rows = frame(model=["M", "M_R", "M_adv"], eps=[1, 2])
     boost = effect * rows.model.map({"M": -1, "M_R": 0, "M_adv": 1})
-    return rules(13).robustness_gap(rows.assign(prediction=chance(rows, boost)), pd.DataFrame({"js_delta": RAMP}))
+    return rules(13).robustness_gap(rows.assign(prediction=chance(rows, boost)))
 
 
 def a8(effect):
@@ -90,44 +102,50 @@ def a8(effect):
     )
 
 
-def a9(effect):
+def outcomes(reached=1.0):
     rows = frame(set=["D_rand", "D_rand⊥"])
+    return rows.assign(target=True, prediction=(rows.u < reached) & (rows.set == "D_rand"))
+
+
+def a9(effect, reached=1.0):
+    rows = frame(set=["D_rand⊥", "D_rand"])
     right = rows.u < 0.15 + 0.1 * effect * np.where(rows.set == "D_rand", 1, -1)
-    return rules(14).only_features_generalise(
-        rows.assign(label=rows.image % 10, prediction=(rows.image % 10).where(right, -1))
-    )
+    scored = rows.assign(label=rows.image % 10, prediction=(rows.image % 10).where(right, -1))
+    return rules(14).only_features_generalise(scored, outcomes(reached))
 
 
-def detection(effect):
-    labels, noise = RAMP < 0.3, np.random.default_rng(0).random(N)
+def detection(effect, positives=60):
+    labels, noise = np.arange(N) < positives, np.random.default_rng(0).random(N)
     return labels, pd.DataFrame({"deep": noise + labels * (0.4 + 0.4 * effect), "conf-s": noise + labels * 0.4}).assign(
         **{"conf-u": lambda d: d["conf-s"]}
     )
 
 
-def b1(effect):
-    return rules(21).beats_confidence("attackable", *detection(effect))
+def b1(effect, positives=60):
+    return rules(21).beats_confidence("attackable", *detection(effect, positives))
 
 
-def b2(effect):
-    return rules(21).beats_confidence("robust", *detection(effect))
+def b2(effect, positives=60):
+    return rules(21).beats_confidence("robust", *detection(effect, positives))
 
 
 def b3(effect):
     return rules(22).attacks_rank_alike({("PGD", "m"): Estimate(*(0.8 + 0.1 * effect + np.array([0, -0.05, 0.05])), N)})
 
 
-def b4(effect):
-    (labels, winning), (_, tested) = detection(1), detection(effect)
+def b4(effect, attackable=60, robust=60):
+    (first, winning), (second, tested) = detection(1, attackable), detection(effect, robust)
     return rules(22).detectors_transfer(
-        {"attackable": {"uni": labels}, "robust": {"uni": labels}}, {"attackable": winning, "robust": tested}
+        {"attackable": {"uni": first}, "robust": {"uni": second}}, {"attackable": winning, "robust": tested}
     )
 
 
-def b5(effect):
-    rows = frame(ranking=["random", "entropy", "detector"], fraction=[0, 0.5, 1], seed=[0, 1])
+def b5(effect, helps=1):
+    rows = frame(ranking=["random", "entropy", "detector"], fraction=[0, 0.5, 1], seed=[0, 1, 2])
     boost = (rows.ranking == "detector") * np.where(rows.fraction == 0.5, -effect, effect)  # the ends must not count
-    return rules(23).detector_picks_best(rows.assign(correct=True, fooled=chance(rows, boost)))
+    return rules(23).detector_picks_best(
+        rows.assign(correct=True, fooled=chance(rows, boost - helps * (rows.fraction == 1)))
+    )
 
 
 @pytest.mark.parametrize(("effect", "verdict"), [(1, "held"), (-1, "not held"), (0, "undecided")])
@@ -135,6 +153,50 @@ def b5(effect):
 def test_rule(rule, effect, verdict):
     claim = rule(effect)
     assert (claim.id, claim.verdict) == (rule.__name__.upper(), verdict)
+
+
+@pytest.mark.parametrize(
+    ("rule", "just_met", "just_failed", "found"),
+    [
+        (a1, {"reached": 0.9}, {"reached": 0.89}, "89.0% and 89.0%"),
+        (a2, {"changed": 30}, {"changed": 29}, "29"),
+        (a4, {"bugs": 30}, {"bugs": 29}, "29 and 29"),
+        (a5, {"points_lower": 2}, {"points_lower": 2.5}, "97.5% against 100.0%"),
+        (a5, {}, {"bug_below": 0.01}, "none"),
+        (a6, {"points_lower": 2}, {"points_lower": 2.5}, "97.5% against 100.0%"),
+        (a9, {"reached": 0.9}, {"reached": 0.5}, "50.0% for D_rand"),
+        (b1, {"positives": 30}, {"positives": 29}, "29"),
+        (b2, {"positives": 30}, {"positives": 29}, "29"),
+        (b4, {"attackable": 30, "robust": 0}, {"attackable": 29, "robust": 0}, "29 attackable and 0 robust"),
+        (b5, {"helps": 0.1}, {"helps": 0}, "40.0% before and 40.0% after"),
+    ],
+)
+def test_a_failed_precondition_leaves_no_opinion_and_says_why(rule, just_met, just_failed, found):
+    assert rule(1, **just_met).verdict != "not testable"
+    row = rule(1, **just_failed).row()
+    assert (row["verdict"], row["verdicts"]) == ("not testable", "")
+    assert row["measured"].endswith(f"and has {found}.")
+
+
+def test_only_the_parts_that_can_be_tested_are_judged():
+    assert [each.quantity[-6:] for each in a9(-1).conditions] == ["D_rand"]
+    assert len(a9(1).conditions) == len(a5(1).conditions) == 2
+    assert b4(-1, robust=29).verdict == "held"
+
+
+def test_a_margin_that_explains_everything_leaves_no_gap():
+    """Bugs mostly have the lower margins, and the drop follows the margin alone."""
+    rows = frame(seed=[0]).assign(margin=lambda d: d.image // 20)
+    is_bug = rows.image % 20 < 18 - 1.5 * rows.margin
+    binned = at_equal_margin(
+        rows.assign(js_delta=1.0 - is_bug, drop=rows.margin**2, raised=rows.margin**2 + 3 * is_bug)
+    )
+    assert [gap_within_bins(binned, name).value for name in ("drop", "raised")] == pytest.approx([0, 3], abs=1e-9)
+    assert gap_within_bins(at_equal_margin(binned.assign(margin=rows.u - is_bug / 3)), "margin").value == pytest.approx(
+        0, abs=1e-6
+    )
+    for js_delta in (1.0 * (rows.margin > 4), 1.0, np.nan):  # no overlap, no bug, no changed sample
+        assert rules(12).bugs_are_sharper(rows.assign(js_delta=js_delta, margin_drop=1.0)).verdict == "not testable"
 
 
 def test_a_missing_interval_decides_nothing():
@@ -150,8 +212,16 @@ def test_wilson_intervals_and_the_share_of_nothing():
 
 def test_the_bootstrap_sees_the_spread_between_seeds():
     assert bootstrap(np.mean, RAMP)[1:3] == pytest.approx((0.46, 0.54), abs=0.005)  # ±1.96 / √(12 × 200)
-    low, high = bootstrap(np.mean, np.arange(5.0)[:, None] + 0 * RAMP)[1:3]
-    assert low < 1.1 < 2.9 < high
+    seeds = np.arange(5.0)
+    assert bootstrap(np.mean, seeds[:, None] + 0 * RAMP)[:3] == pytest.approx(over_seeds(seeds)[:3])
+    assert bootstrap(np.mean, 0 * seeds[:, None] + RAMP)[1:3] == pytest.approx((0.46, 0.54), abs=0.005)
+
+
+def test_a_seed_with_few_cases_or_none_does_not_void_the_interval():
+    values = np.full((4, N), np.nan)
+    values[0, :40], values[1, 40:80], values[2, 80] = RAMP[::5], RAMP[::5], 0.5
+    estimate = bootstrap(np.nanmean, values)
+    assert 0.35 < estimate.low < estimate.value < estimate.high < 0.65
 
 
 def test_failures_tie_last_in_a_rank_correlation():
@@ -184,14 +254,24 @@ def test_seeds_get_their_own_axis_whichever_key_comes_first(order):
 
 def test_a_constant_answer_does_not_generalise_on_unbalanced_classes():
     rows = frame(set=["D_rand"]).assign(label=lambda d: (d.image % 10).where(d.u > 0.3, 1), prediction=1)
-    assert rules(14).only_features_generalise(rows).verdict != "held"
+    assert rules(14).only_features_generalise(rows, outcomes()).verdict != "held"
 
 
-def test_a6_counts_only_the_images_behind_its_means():
+def test_a6_takes_only_the_images_that_all_three_get_right():
     rows = frame(recipe=["standard", "sam", "adversarial"], norm=["l2"])
     rows = rows.assign(distance=1 + rows.u, correct=(rows.recipe != "sam") | (rows.image < 30))
-    counts = [each.estimate.n for each in rules(12).features_stay_fragile(rows).conditions]
-    assert counts == [30, rows.image.nunique()]
+    assert [each.estimate.n for each in rules(12).features_stay_fragile(rows, sam_is(0)).conditions] == [30, 30]
+
+
+def test_the_controls_count_changed_samples_but_for_the_share_of_all_images():
+    def rows(temperature, matched, js_delta):
+        columns = {"kept": [True, True, False, True], "moved": [1, 2, 6, 0], "moved_by_noise": [0.5, 1, 2, 9]}
+        return pd.DataFrame(columns).assign(temperature=temperature, matched=matched, js_delta=[*js_delta, np.nan])
+
+    parts = rows(1, False, [0, 1, 1]), rows(2, False, [1, 1, 1]), rows(1, True, [0, 0, 1])
+    table = controls_table(pd.concat(parts).assign(eps=0.1, norm="linf"))
+    values = table.loc[0, [name for name in table if not name.endswith(("_low", "_high"))]]
+    assert values.tolist() == pytest.approx([0.1, 4, 25, 3, 100 / 3, 200 / 3, 200 / 3, 2, 1])
 
 
 def test_a_table_names_its_accuracy_by_the_attacks_goal():

@@ -80,6 +80,7 @@ def test_images(get):
         split = get(jobs.Images("digits", part, limit))
         assert torch.equal(split.images, images[rows])
         assert torch.equal(split.labels, labels[rows])
+    assert torch.equal(get(jobs.Images("digits", "train from the end", 2)).images, images[order[[-1, -2]]])
     assert len(get(jobs.Images("digits", "test")).labels) == 500
 
 
@@ -173,6 +174,31 @@ def test_calibration(get):
     assert result == pytest.approx(expected | {"confidence_after": 75}, rel=1e-4)
 
 
+@pytest.mark.parametrize(("wanted", "temperature"), [(0.9, 2 / math.log(9)), (0.3, math.exp(3))])
+def test_calibration_to_a_confidence_or_as_near_as_it_gets(get, wanted, temperature):
+    assert get(jobs.Calibration([Line(((0, 0, 2),))], DATA, wanted))["temperature"] == pytest.approx(temperature)
+
+
+def test_controls(get):
+    """The judge sees x alone, which the attack and the noise each move by 0.08."""
+    composition, matched = jobs.Composition(ATTACK, [ONLY_X], DATA), jobs.Calibration([Line(((0, 0, 2),))], DATA, 0.9)
+    table = get(jobs.Controls(composition, matched, temperatures=[1, 3]))
+    assert table.index.tolist() == [0, 1, 2, 3] * 3
+    close(table.temperature[0], [1, 3, 2 / math.log(9)])
+    close(table.js_delta[:4], get(composition).js_delta)
+    close(table.js_delta[table.matched], get(replace(composition, calibration=matched)).js_delta)
+
+    def moved(change):
+        p, q = expit((10 * XY[:, 0] - 5) / 3), expit((10 * (XY[:, 0] + change) - 5) / 3)
+        return jensenshannon([p, 1 - p], [q, 1 - q])
+
+    soft = table[table.temperature == 3]
+    close(soft.confidence, expit(np.abs(10 * XY[:, 0] - 5) / 3))
+    close(soft.moved, moved(MOVED[:, 0] - XY[:, 0]))
+    close(np.abs(soft.moved_by_noise.to_numpy() - [moved(0.08), moved(-0.08)]).min(0), 0)
+    assert soft.kept.tolist() == [False, True, False, True]
+
+
 @pytest.mark.parametrize("calibrated", [False, True])
 def test_composition(get, calibrated):
     calibration = jobs.Calibration([Line(((0, 0, 2),))], DATA) if calibrated else None
@@ -190,9 +216,9 @@ def test_composition(get, calibrated):
 
 def test_invariance(get):
     """A flip swaps x and y, and ONLY_X answers by the first of them."""
-    data = Points(((0.55, 0.2), (0.55, 0.8), (0.9, 0.2)), (1, 1, 1))
+    data = Points(((0.55, 0.2), (0.55, 0.8), (0.9, 0.2)), (1, 1, 0))  # the last label is not its answer
     table = get(jobs.Invariance(replace(ATTACK, model=ONLY_X, data=data), Augmentation(flip=True), draws=400))
-    assert (table.target.tolist(), table.source.tolist()) == ([1, 1, 0], [0, 0, 1])
+    assert (table.target.tolist(), table.source.tolist()) == ([1, 1, 0], [0, 0, 0])
     close(table.augmented_target, [1, 0.5, 0.5], 0.08)
     close(table.augmented_source, [0, 0.5, 0.5], 0.08)
     close(table.clean_augmented_source, [0.5, 1, 0.5], 0.08)
@@ -275,22 +301,26 @@ RAMP = Points(tuple((0.5 + gap / 2, 0.5 - gap / 2) for gap in np.linspace(0.01, 
 
 
 def detector(kind):
-    distances, recipe = jobs.Distances(LINE, RAMP, "fgsm", {}), Recipe(epochs=150, learning_rate=2, weight_decay=0)
+    """Its recipe's own rate is too low to learn anything."""
+    distances, recipe = jobs.Distances(LINE, RAMP, "fgsm", {}), Recipe(epochs=150, learning_rate=1e-9, weight_decay=0)
     return jobs.FitDetector([distances], kind, jobs.Threshold(eps=0.25), recipe, seed=0)
 
 
 @pytest.mark.parametrize(("kind", "ends"), [("attackable", [1, 0]), ("robust", [0, 1])])
 def test_fitdetector(get, kind, ends):
     scores = get(detector(kind)).score(get(RAMP).images)
-    close([scores[:20].mean(), scores[-20:].mean()], ends, 0.1)
+    close([scores[:20].mean(), scores[-20:].mean()], ends, 0.15)
 
 
 @pytest.mark.parametrize(("kind", "sign"), [("attackable", -1), ("robust", 1)])
 def test_scores(get, kind, sign):
-    table, gaps = get(jobs.Scores(detector(kind), ONLY_X, RAMP)), np.linspace(0.01, 0.99, 50)
+    table = get(jobs.Scores(detector(kind), ONLY_X, RAMP, fixed=replace(detector(kind), tune=False)))
+    gaps = np.linspace(0.01, 0.99, 50)
+    close(table.margin, sign * 10 * gaps)
+    assert np.ptp(table["deep-fixed"]) < 0.1
     close(table["conf-u"], sign * expit(10 * gaps))
     close(table["conf-s"], sign * expit(5 * gaps))
-    close(sign * (table.deep.iloc[-1] - table.deep.iloc[0]), 1, 0.1)
+    close(sign * (table.deep.iloc[-1] - table.deep.iloc[0]), 1, 0.15)
 
 
 def test_ranking(get):
@@ -317,6 +347,36 @@ def test_activetraining(get):
     assert untouched.to_dict("list") == {"correct": [True, True, True, False], "fooled": [True, False, True, False]}
     tuned = get(jobs.ActiveTraining(samples, 0.25, ranking, recipe, DATA))
     assert tuned.to_dict("list") == {"correct": [False, False, True, False], "fooled": [False] * 4}
+
+
+def test_chosenrecipe(get):
+    """The model's boundary lies within the budget of class 1, and there is room to move it towards class 0."""
+    samples = jobs.AttackedOnce(LINE, Points(((0.55, 0.45), (0.1, 0.9)) * 100, (1, 0) * 100), 0.08, steps=8, seed=0)
+    helpful = Recipe(epochs=30, learning_rate=0.5, weight_decay=0)
+    kept = get(jobs.ChosenRecipe(samples, helpful))
+    assert (kept["recipe"], len(kept["trials"])) == (helpful, 1)
+
+    choice = jobs.ChosenRecipe(samples, helpful.changed(learning_rate=1e-9))
+    trials = get(choice)["trials"].set_index("learning_rate")
+    close(trials["gain %"][["1e-09", "0.0001"]], 0)
+    assert get(choice)["recipe"].learning_rate >= 0.01
+    assert not get(jobs.ActiveTraining(samples, 1, None, choice, samples.data)).fooled.any()
+
+
+def test_a_recipe_that_diverges_or_ruins_the_network_is_not_chosen(get):
+    """Every image is within the budget of the boundary, so only a network that gives up one class gains."""
+    samples = jobs.AttackedOnce(LINE, Points(((0.53, 0.47), (0.47, 0.53)) * 50, (1, 0) * 50), 0.08, steps=8, seed=0)
+
+    def always_one(model, images, labels):
+        return -model[1].bias.diff()[0]
+
+    def diverging(model, images, labels):
+        return torch.nan * model(images).sum()
+
+    chosen = get(jobs.ChosenRecipe(samples, Recipe(learning_rate=9, weight_decay=0, loss=always_one)))
+    assert chosen["trials"]["gain %"][0] > 20
+    assert chosen["recipe"].learning_rate < 0.1
+    assert get(jobs.ChosenRecipe(samples, Recipe(loss=diverging)))["trials"]["gain %"].isna().all()
 
 
 def test_ownimages(get, tmp_path):

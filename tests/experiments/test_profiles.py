@@ -6,7 +6,17 @@ from helpers import TINY
 
 from advlib import InputError
 from advlib.detectors import PAPER_RECIPE
-from advlib.experiments.jobs import Composition, Fit, FitDetector, Images, Network, Scores, Threshold
+from advlib.experiments.jobs import (
+    Calibration,
+    ChosenRecipe,
+    Composition,
+    Fit,
+    FitDetector,
+    Images,
+    Network,
+    Scores,
+    Threshold,
+)
 from advlib.experiments.profile_files import load_profiles
 from advlib.experiments.project import HOME
 from advlib.running.batch import Batch
@@ -34,7 +44,7 @@ def test_an_ensemble_is_four_other_seeds_of_the_attacked_recipe(name):
         assert len(set(models)) == len(models)
         if name == "pretrained":
             continue
-        assert job.attack.changing or len({model.seed for model in models}) == 5
+        assert len({model.seed for model in models}) == 5
         assert len({(model.data, model.architecture, model.recipe) for model in models}) == 1
 
 
@@ -47,6 +57,14 @@ def test_nothing_of_the_target_or_the_test_set_is_upstream_of_a_detector_or_a_th
     assert {job.part for job in upstream if isinstance(job, Images)} == parts
     scored = {node.job.data.part for node in all_nodes(name) if isinstance(node.job, Scores)}
     assert scored == {"second half" if name == "pretrained" else "test"}
+
+
+@pytest.mark.parametrize("name", PROFILES)
+def test_no_temperature_or_recipe_is_chosen_on_the_images_that_score(name):
+    choices = [node for node in all_nodes(name) if isinstance(node.job, Calibration | ChosenRecipe)]
+    parts = {node.job.part for node in in_order(choices) if isinstance(node.job, Images)}
+    assert {type(node.job) for node in choices} == {Calibration, ChosenRecipe}
+    assert not parts & {"test", "second half"}
 
 
 def test_fitting_a_detector_reads_nothing_but_its_declared_inputs(tmp_path):
@@ -142,6 +160,7 @@ def test_a_bad_setting_is_one_sentence(change, message):
         ("extends: demo\na:\n\tsteps: 1", "line 3, indenting with spaces"),
         ("extends: demo\nb:\n  test_images:", "test_images has no value"),
         ("dataset: digits", "a is missing"),
+        ("extends:\N{NO-BREAK SPACE}demo\nseed: 1", "no-break space"),
         ("extends: demo\na.steps: 5\na: {steps: 7}", "a.steps is given twice"),
         ("extends: demo\nseed: 2027-13-45", "seed cannot be"),
         ("extends: demo\na: &loop {training: *loop}", "loop contains itself"),
@@ -151,6 +170,6 @@ def test_a_bad_setting_is_one_sentence(change, message):
     ],
 )
 def test_a_bad_file_is_named(text, message, tmp_path):
-    (tmp_path / "mine.yaml").write_text(text)
+    (tmp_path / "mine.yaml").write_text(text, encoding="utf-8")
     with pytest.raises(InputError, match=message):
         load(profile=tmp_path / "mine.yaml")

@@ -102,18 +102,19 @@ def test_own_images_networks_attacks_and_recipes_give_the_papers_tables(options)
     assert (set(a2.dataset), set(a2.n_images), "below_0.3" in a2) == ({"photos"}, {18}, True)
     assert (b8.attack.tolist(), {"wide", "tiny_plain"} <= set(b8)) == (["smallest"], True)
     assert recipes[["recipe", "n_seeds"]].to_numpy().tolist() == [["standard", 3], ["twice", 3]]
+    assert set(pd.read_csv("out/tables/bugs_by_class.csv")["class"]) <= set(NAMES)
     made = keys("trained", "11").values()
     assert {len(job.ensemble) for job in made if isinstance(job, jobs.Composition)} == {2}
     assert {job.in_words().partition("-")[0] for job in made if isinstance(job, jobs.Attack)} == {"iterated"}
 
 
 def test_given_networks_are_not_fitted_and_what_needs_others_is_skipped(capsys):
-    assert run("given", "11", "12", "21", "--out=out") == 0
-    assert "Skipping 12_sharpness_and_sam.ipynb: It needs networks under a.networks.sam" in capsys.readouterr().out
+    assert run("given", "11", "12", "13", "21", "--out=out", "--set=a={fmn_steps: 5, sharpness_eps: 0.5}") == 0
+    assert "Skipping 13_robust_datasets.ipynb: It needs networks under a.networks.adv" in capsys.readouterr().out
     assert not {path.name.partition("-")[0] for path in Path("store/v1").iterdir()} & {"Fit", "FitOwn"}
-    claims = pd.read_csv("out/claims.csv")
-    assert claims.id[claims.verdict == "not testable"].tolist() == ["A3", "A4", "A5", "A6"]
-    assert claims.id[claims.verdict != "not testable"].tolist() == ["A2", "B1", "B2"]
+    reasons = pd.read_csv("out/claims.csv", index_col="id").query("verdict == 'not testable'").measured
+    assert reasons.index.tolist() == ["A2", "A3", "A4", "A5", "A6", "A7", "A8", "B1", "B2"]
+    assert reasons.index[reasons.str.startswith("It needs 30 ")].tolist() == ["A2", "A4", "B1", "B2"]  # of 9 images
     assert {"A2.csv", "B2.csv"} <= {path.name for path in Path("out/tables").iterdir()}
 
     setup = SetupB(load_profiles(HOME / "given.yaml")[0])

@@ -2,7 +2,7 @@
 
 from released import KINDS, code_digests, optional_settings
 
-from advlib import Augmentation, Recipe
+from advlib import Recipe
 from advlib.experiments import jobs
 from advlib.store import in_order, keys, resolve
 
@@ -26,36 +26,32 @@ def test_every_kind_of_job_has_the_key_that_it_had_in_the_first_release():
     attack = jobs.Attack(model, images, "other class", 0.1, 5, 0.05, 0)
     distances = [jobs.Distances(model, images, "pgd", {"max_eps": 0.25, "steps": 8})]
     threshold = jobs.Threshold(quantile=0.9, distances=distances, ceiling=0.25)
-    detector = jobs.FitDetector(distances, "robust", threshold, Recipe(schedule="steps", milestones=[1]), 0)
+    detector = jobs.FitDetector(distances, "robust", threshold, Recipe(schedule="steps", milestones=[1]), 0, tune=False)
     ranking = jobs.Ranking("detector", jobs.Predictions(model, images), detector)
     nodes = resolve(
         [
             jobs.Moons(20, 0),
             jobs.Composition(attack, judges, images, jobs.Calibration(judges, images)),
             jobs.Outcome(jobs.Attack(model, images, "untargeted", 1, 5, 0.05, 0, "l2", keep_images=False)),
-            jobs.Invariance(attack, Augmentation(flip=True), 2),
             jobs.Sharpness(attack, 0.1, 2),
             jobs.FeatureDistance(model, judges, images, "l2", 5),
             jobs.Relabelled(attack),
             jobs.Resemblance(jobs.Matched(model, images, 3, 0.1, 0), 5),
-            jobs.Scores(detector, judges[0], images),
             jobs.ActiveTraining(jobs.AttackedOnce(model, images, 0.1, 3, 0), 0.5, ranking, Recipe(), images),
             jobs.Threshold(eps=0.1),
         ]
     )
-    assert {type(node.job) for node in in_order(nodes)} == {
-        kind for kind in KINDS if kind.__module__ != jobs.Given.__module__
-    }
+    newer = {kind for kind in KINDS if kind.version > 1 or kind.__module__ == jobs.Given.__module__}
+    newer |= {jobs.Controls, jobs.ChosenRecipe}
+    assert {type(node.job) for node in in_order(nodes)} == set(KINDS) - newer
     assert [node.key for node in nodes] == [
         "Moons-2a09b61443bcb585f953",
         "Composition-d9c9cec7aaad5b29af15",
         "Outcome-a02ef1c7f30334f5c9f5",
-        "Invariance-c391f0720ae69acaadba",
         "Sharpness-543f96d1cc7fa50c3b93",
         "FeatureDistance-f7d010f362da1feedc21",
         "Relabelled-676266a72a082f5d776e",
         "Resemblance-505ceb4fe01eff26dccb",
-        "Scores-d3a2a7d535dd9c89628c",
         "ActiveTraining-9bab1ea2a6a3a9ea083b",
         "Threshold-5f81917a51cd31a7bdb2",
     ]

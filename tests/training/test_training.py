@@ -10,9 +10,12 @@ from torchvision.transforms.v2 import functional as reference
 
 import advlib
 from advlib import Augmentation, InputError, augment
+from advlib._engine.folding import folded
 from advlib._engine.seeds import seeded
+from advlib._engine.stem import Stem
 from advlib.sharpness import loss_surface, sharpness
 from advlib.training import Recipe, run_epochs
+from advlib.training.optimisers import Optimiser
 
 ONE_STEP = {"epochs": 1, "schedule": "steps", "learning_rate": 1, "weight_decay": 0}
 
@@ -47,9 +50,11 @@ def test_adversarial_training_attacks_in_eval_mode_and_updates_in_train_mode():
     torch.testing.assert_close(calls[-1][1], worst)
 
 
-def test_training_repeats_and_resumes_bit_for_bit(digits):
-    recipe = Recipe(epochs=3, sam_radius=0.1, augmentation={"shift": 1, "jitter": 0.1}, adversary={"steps": 1})
-    whole, resumed, before = tiny(), tiny(), torch.get_rng_state()
+@pytest.mark.parametrize(("architecture", "muon_rate"), [("tiny_plain", 0), ("whitened_separable", 0.1)])
+def test_training_repeats_and_resumes_bit_for_bit(digits, architecture, muon_rate):
+    hard = {"sam_radius": 0.1, "augmentation": {"shift": 1, "jitter": 0.1}, "adversary": {"steps": 1}}
+    recipe, before = Recipe(epochs=3, muon_rate=muon_rate, **hard), torch.get_rng_state()
+    whole, resumed = (advlib.build_model(architecture, channels=1) for _ in range(2))
     states = [copy.deepcopy(state) for state in run_epochs(whole, *digits, recipe, 0)]
     assert len(list(run_epochs(resumed, *digits, recipe, 0, resume=states[0]))) == 2
     torch.testing.assert_close(resumed.state_dict(), whole.state_dict(), rtol=0, atol=0)
@@ -67,6 +72,54 @@ def test_schedules():
     steps = Recipe(epochs=200, schedule="steps", milestones=(50, 100))
     assert [steps.rate(epoch) for epoch in (49.9, 50, 150)] == pytest.approx([0.1, 0.01, 0.001])
     assert [Recipe(epochs=100).rate(epoch) for epoch in (7.5, 15, 57.5, 100)] == pytest.approx([0.05, 0.1, 0.05, 0])
+
+
+def test_the_linear_schedule():
+    assert [Recipe(epochs=4, schedule="linear").rate(epoch) for epoch in (0, 1, 4)] == pytest.approx([0.1, 0.075, 0])
+    assert Recipe(schedule="steps", milestones=[1]).changed(schedule="linear").milestones == ()
+
+
+@pytest.mark.parametrize("layout", [torch.contiguous_format, torch.channels_last])
+def test_a_muon_step_worked_by_hand(layout):
+    """Three Newton-Schulz steps apply one polynomial to each singular value of the gradient, scaled to norm 1."""
+    with seeded(0):
+        layer, gradient = nn.Conv2d(3, 4, 2, bias=False).to(memory_format=layout), torch.randn(4, 3, 2, 2)
+    before = layer.weight.detach().clone()
+    layer.weight.grad = torch.empty_like(before).copy_(gradient)
+    Optimiser(layer, Recipe(muon_rate=0.5, schedule="linear", epochs=2)).step(epoch=1)
+    left, values, right = torch.linalg.svd(gradient.flatten(1) / gradient.norm(), full_matrices=False)
+    for _ in range(3):
+        values = 3.4445 * values - 4.775 * values**3 + 2.0315 * values**5
+    expected = 2 * before / before.norm() - 0.25 * (left * values @ right).reshape(before.shape)
+    torch.testing.assert_close(layer.weight.detach(), expected, atol=0.01, rtol=0)  # it works in bfloat16
+
+
+def test_muon_needs_a_convolution():
+    with pytest.raises(InputError, match="set muon_rate to 0"):
+        advlib.train(linear(), grey_images(), torch.arange(12) % 2, muon_rate=0.1)
+
+
+@pytest.mark.parametrize("channels", [1, 3])
+def test_whitening_is_fitted_once_and_then_frozen(channels):
+    with seeded(0):
+        images = nn.functional.avg_pool2d(torch.rand(64, channels, 17, 17), 2, stride=1)
+    model, labels = advlib.build_model("whitened_plain", channels=channels), torch.arange(64) % 10
+    weight = advlib.train(model, images, labels, epochs=1, muon_rate=0.1).body[0][0].weight.clone()
+    outputs = nn.functional.conv2d((images - model.mean) / model.std, weight, stride=2, padding=weight.shape[2] // 2)
+    expected = torch.kron(torch.tensor([[1.0, -1], [-1, 1]]), torch.eye(16))
+    torch.testing.assert_close(outputs.transpose(0, 1).flatten(1).cov(), expected, atol=0.01, rtol=0)
+    assert torch.equal(advlib.train(model, images**2, labels, epochs=1).body[0][0].weight, weight)
+
+    fast = folded(model, images[:2])
+    assert type(fast.body[0][0]) is Stem
+    gradients = [torch.autograd.grad(each(images.requires_grad_()).sum(), images)[0] for each in (fast, model)]
+    assert (gradients[0] - gradients[1]).norm() < 0.01 * gradients[1].norm()
+
+
+def test_frozen_batchnorm_keeps_its_statistics_and_still_learns(digits):
+    model = advlib.train(tiny(), *digits, epochs=1, freeze_batchnorm=True)
+    torch.testing.assert_close(dict(model.named_buffers()), dict(tiny().named_buffers()), rtol=0, atol=0)
+    assert not torch.equal(model.body[0][1].weight, tiny().body[0][1].weight)
 
 
 def test_a_misspelt_keyword_is_named(digits):

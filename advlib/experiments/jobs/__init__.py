@@ -1,6 +1,6 @@
 """The kinds of job that the papers need. `help` on each one gives its fields and its result."""
 
-from advlib.experiments.jobs.active_training import ActiveTraining, AttackedOnce, Ranking
+from advlib.experiments.jobs.active_training import ActiveTraining, AttackedOnce, ChosenRecipe, Ranking
 from advlib.experiments.jobs.common import Data, Fit, Images, Moons, Network, Predictions, Table
 from advlib.experiments.jobs.composition import (
     Attack,
@@ -11,6 +11,7 @@ from advlib.experiments.jobs.composition import (
     Outcome,
     Sharpness,
 )
+from advlib.experiments.jobs.confidence import Controls
 from advlib.experiments.jobs.derived_sets import Matched, Relabelled, Resemblance
 from advlib.experiments.jobs.detection import Distances, FitDetector, Scores, Threshold
 from advlib.experiments.jobs.own import FitOwn, Given, OwnDistances, OwnImages
@@ -20,7 +21,9 @@ __all__ = [
     "Attack",
     "AttackedOnce",
     "Calibration",
+    "ChosenRecipe",
     "Composition",
+    "Controls",
     "Data",
     "Distances",
     "FeatureDistance",

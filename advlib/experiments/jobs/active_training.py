@@ -1,21 +1,30 @@
 """Paper B's jobs for active adversarial training."""
 
 from dataclasses import dataclass
-from typing import Literal
+from typing import Any, Literal
 
+import numpy as np
+import pandas as pd
 import torch
+from torch import Tensor, nn
 
 from advlib._engine.inference import logits
 from advlib._engine.seeds import seeded_order
 from advlib.attacks.fixed_budget import pgd
+from advlib.detectors import calibration_split
 from advlib.errors import InputError
+from advlib.experiments.intervals import bootstrap
 from advlib.experiments.jobs.common import Data, Network, Predictions, Table, passes
 from advlib.experiments.jobs.costs import GRADIENT, TRIFLE, Shape
 from advlib.experiments.jobs.detection import FitDetector
 from advlib.settings import Budget, Count, Proportion
 from advlib.store import Cost, Job, Result, Work
 from advlib.training import Recipe, train
+from advlib.training.loop import Diverged
 from advlib.units import in_255ths
+
+RATES = (1e-4, 1e-3, 1e-2, 1e-1)  # tried where the given recipe does not help
+MOST_ACCURACY_LOST = 10  # points; a network that always gives one answer would withstand any attack
 
 
 @dataclass(frozen=True)
@@ -75,6 +84,72 @@ class AttackedOnce(Data):
         return passes(self.model, self.data, GRADIENT * self.steps, device, keeps_images=True)
 
 
+def _attacked_afresh(model: nn.Module, images: Tensor, labels: Tensor, like: AttackedOnce) -> dict[str, Tensor]:
+    correct = logits(model, images).argmax(1) == labels
+    fooled = correct.clone()
+    attack = pgd(model, images[correct], labels[correct], eps=like.eps, steps=like.steps, seed=like.seed)
+    fooled[correct] = attack.success
+    return {"correct": correct, "fooled": fooled}
+
+
+@dataclass(frozen=True)
+class ChosenRecipe(Job):
+    """The `recipe`, if fine-tuning by it on four fifths of the `samples` helps against a fresh attack on the rest.
+
+    It helps if the 95% interval of the gain in accuracy under attack is above 0. Otherwise the rate and BatchNorm's
+    mode are those with the largest gain. A recipe that diverges, or costs over 10 points of clean accuracy, is passed
+    over. It opens as a dict of the chosen "recipe" and a table of the "trials".
+    """
+
+    samples: AttackedOnce
+    recipe: Recipe
+
+    def _candidates(self) -> list[Recipe]:
+        changes = [{"learning_rate": rate, "freeze_batchnorm": frozen} for rate in RATES for frozen in (False, True)]
+        return list(dict.fromkeys([self.recipe, *(self.recipe.changed(**each) for each in changes)]))
+
+    def compute(self, work: Work) -> Result:
+        made, (attacked, labels, _) = self.samples, work.get(self.samples)
+        training, held_out = calibration_split(len(labels), made.seed)
+        clean = work.get(made.data).images[held_out]
+
+        def scored(model: nn.Module) -> np.ndarray:
+            """Whether each image is right as it is, and under attack, in percent."""
+            outcome = _attacked_afresh(model, clean, labels[held_out], made)
+            return 100.0 * torch.stack([outcome["correct"], outcome["correct"] & ~outcome["fooled"]]).cpu().numpy()
+
+        before, trials = scored(work.get(made.model)), []
+        for recipe in self._candidates():
+            try:
+                model = train(
+                    work.get(made.model), attacked[training], labels[training], seed=made.seed, **dict(recipe)
+                )
+                change = scored(model) - before
+            except Diverged:
+                change = np.full_like(before, np.nan)
+            gain = bootstrap(np.mean, change[1])
+            trials.append([change[0].mean(), *gain])
+            if len(trials) == 1 and gain.low > 0 and change[0].mean() >= -MOST_ACCURACY_LOST:
+                break
+        return {"trials": np.array(trials, float)}
+
+    def open(self, result: Result, work: Work) -> dict[str, Any]:
+        recipes = self._candidates()[: len(result["trials"])]
+        columns = ["clean accuracy gain %", "gain %", "gain %_low", "gain %_high", "n_images"]
+        trials = pd.DataFrame(np.asarray(result["trials"]), columns=columns).astype({"n_images": int})
+        trials.insert(0, "learning_rate", [f"{recipe.learning_rate:g}" for recipe in recipes])
+        trials.insert(1, "freeze_batchnorm", [recipe.freeze_batchnorm for recipe in recipes])
+        gains = trials["gain %"][trials["clean accuracy gain %"] >= -MOST_ACCURACY_LOST]
+        best = int(gains.idxmax()) if len(gains) else 0
+        return {"recipe": recipes[best], "trials": trials.assign(chosen=trials.index == best)}
+
+    def in_words(self) -> str:
+        return f"the recipe for fine-tuning on {self.samples.in_words()}"
+
+    def estimate_cost(self, device: torch.device) -> Cost | None:
+        return passes(self.samples.model, self.samples, 3 * self.recipe.epochs, device)
+
+
 @dataclass(frozen=True)
 class ActiveTraining(Table):
     """Fine-tune by `recipe` on the top `fraction` of the `samples`, then attack the `test` images afresh (Figure 3).
@@ -85,7 +160,7 @@ class ActiveTraining(Table):
     samples: AttackedOnce
     fraction: Proportion
     ranking: Ranking | None
-    recipe: Recipe
+    recipe: Recipe | ChosenRecipe
     test: Data
 
     def __post_init__(self) -> None:
@@ -101,19 +176,17 @@ class ActiveTraining(Table):
         rows = work.get(self.ranking)["rows"] if self.ranking else torch.arange(len(images))
         rows = rows[: round(self.fraction * len(rows))].sort().values
         if len(rows):
-            train(model, images[rows], labels[rows], seed=made.seed, **dict(self.recipe))
+            recipe = work.get(self.recipe)["recipe"] if isinstance(self.recipe, ChosenRecipe) else self.recipe
+            train(model, images[rows], labels[rows], seed=made.seed, **dict(recipe))
         images, labels, _ = work.get(self.test)
-        correct = logits(model, images).argmax(1) == labels
-        fooled = correct.clone()
-        attack = pgd(model, images[correct], labels[correct], eps=made.eps, steps=made.steps, seed=made.seed)
-        fooled[correct] = attack.success
-        return {"correct": correct, "fooled": fooled}
+        return _attacked_afresh(model, images, labels, made)
 
     def in_words(self) -> str:
         order = f", by {self.ranking.by}," if self.ranking else ""
         return f"fine-tuning on {self.fraction:.0%}{order} of {self.samples.in_words()}"
 
     def estimate_cost(self, device: torch.device) -> Cost | None:
-        tuning = passes(self.samples.model, self.samples, self.fraction * self.recipe.epochs, device)
+        recipe = self.recipe.recipe if isinstance(self.recipe, ChosenRecipe) else self.recipe
+        tuning = passes(self.samples.model, self.samples, self.fraction * recipe.epochs, device)
         testing = passes(self.samples.model, self.test, GRADIENT * self.samples.steps, device)
         return Cost(tuning.seconds + testing.seconds, testing.bytes) if tuning and testing else None

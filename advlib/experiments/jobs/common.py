@@ -21,7 +21,7 @@ from advlib.settings import Count
 from advlib.store import Choice, Cost, Job, Result, Work
 from advlib.training import Recipe, run_epochs, train
 
-Part = Literal["train", "fit", "validation", "test", "first half", "second half"]
+Part = Literal["train", "train from the end", "fit", "validation", "test", "first half", "second half"]
 _TIMED: dict[Any, Cost | None] = {}  # each design is timed once
 
 
@@ -74,13 +74,14 @@ class Network(Job):
 
 
 def split_of(part: str) -> str:
-    return "train" if part in ("train", "fit", "validation") else "test"
+    return "test" if part in ("test", "first half", "second half") else "train"
 
 
 def rows_of(part: str, count: int, limit: int | None) -> torch.Tensor:
     """Which of a split's `count` images make up a `part`, in a fixed random order."""
     order, fifth, half = seeded_order(count, 0), count // 5, count // 2
     parts = {"fit": order[fifth:], "validation": order[:fifth], "first half": order[:half], "second half": order[half:]}
+    parts["train from the end"] = order.flip(0)
     return parts.get(part, order)[:limit]
 
 
@@ -98,6 +99,7 @@ class Images(Data):
     """The first `limit` images of a `part` of a `dataset`, in a fixed random order.
 
     "fit" and "validation" split the training set 80 to 20, and "first half" and "second half" split the test set.
+    "train from the end" has the reverse order, so it starts with the images that a limit on "train" leaves out.
     """
 
     dataset: str

@@ -3,14 +3,14 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import lru_cache, partial
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, ClassVar, Literal
 
 import pandas as pd
 import torch
 from pydantic import Field
 from scipy.optimize import brentq
 
-from advlib._engine.inference import log_mean_softmax, logits
+from advlib._engine.inference import ensemble_logits, logits, mean_softmax
 from advlib._engine.seeds import generator, mix_seeds, seeded
 from advlib._engine.user_code import accepted, name_of
 from advlib.attacks.fixed_budget import pgd
@@ -21,7 +21,7 @@ from advlib.checks import check_sizes
 from advlib.errors import InputError
 from advlib.experiments.jobs.common import Data, Network, Table, passes
 from advlib.experiments.jobs.costs import FORWARD, GRADIENT, TRIFLE
-from advlib.js_delta import JSDelta, fit_temperature
+from advlib.js_delta import JSDelta, fit_temperature, temperature_for
 from advlib.settings import Count, NonNegative, Proportion
 from advlib.sharpness import sharpness
 from advlib.store import Cost, Job, Result, Work
@@ -196,16 +196,23 @@ class Outcome(Table):
 
 @dataclass(frozen=True)
 class Calibration(Job):
-    """The "temperature" that calibrates an `ensemble` on held-out `data`, with its accuracy and mean confidence."""
+    """The "temperature" that calibrates an `ensemble` on held-out `data`, with its accuracy and mean confidence.
+
+    Given a `confidence`, it is the temperature that brings the mean confidence to that, or as near as it gets.
+    """
 
     ensemble: Ensemble
     data: Data
+    confidence: Proportion | None = None
 
     def compute(self, work: Work) -> Result:
         images, labels, _ = work.get(self.data)
-        outputs, labels = [logits(work.get(member), images).cpu().double() for member in self.ensemble], labels.cpu()
-        temperature = fit_temperature(outputs, labels)
-        before, after = (log_mean_softmax([each / t for each in outputs]).exp().max(1) for t in (1, temperature))
+        outputs, labels = ensemble_logits([work.get(member) for member in self.ensemble], images), labels.cpu()
+        if self.confidence is None:
+            temperature = fit_temperature(outputs, labels)
+        else:
+            temperature = temperature_for(outputs, self.confidence)
+        before, after = (mean_softmax(outputs, each).max(1) for each in (1, temperature))
         shares = {
             "accuracy": before.indices == labels,
             "confidence_before": before.values,
@@ -262,11 +269,15 @@ class Composition(Table):
 
 @dataclass(frozen=True)
 class Invariance(Table):
-    """How often an `attack`'s samples and their sources keep their answers in `draws` of `augmentation` (Table 1)."""
+    """How often an `attack`'s samples get their target, or their source's true label, under `augmentation` (Table 1).
+
+    The columns named "augmented" are means over `draws` of it.
+    """
 
     attack: Attack
     augmentation: Augmentation
     draws: Count
+    version: ClassVar[int] = 2
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -285,10 +296,10 @@ class Invariance(Table):
             clean = answers(sources)
         return {
             "target": (attack["prediction"] == attack["target"]).double(),
-            "source": (attack["prediction"] == attack["source"]).double(),
+            "source": (attack["prediction"] == attack["label"]).double(),
             "augmented_target": (adversarial == attack["target"]).double().mean(0),
-            "augmented_source": (adversarial == attack["source"]).double().mean(0),
-            "clean_augmented_source": (clean == attack["source"]).double().mean(0),
+            "augmented_source": (adversarial == attack["label"]).double().mean(0),
+            "clean_augmented_source": (clean == attack["label"]).double().mean(0),
         }
 
     def in_words(self) -> str:

@@ -2,18 +2,19 @@
 
 from dataclasses import dataclass
 from functools import partial
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, ClassVar, Literal
 
 import torch
 from pydantic import BeforeValidator, Field
 
+from advlib._engine.inference import ensemble_logits, mean_softmax
 from advlib._engine.seeds import mix_seeds
 from advlib._engine.user_code import accepted
 from advlib.attackability import flags, quantile_threshold
 from advlib.attacks.min_perturbation import min_perturbation
 from advlib.attacks.penalty import carlini_wagner, lbfgs
 from advlib.attacks.saliency import jsma
-from advlib.detectors import Detector, confidence
+from advlib.detectors import Detector, confidence, mean_margin
 from advlib.errors import InputError
 from advlib.experiments.jobs.common import Data, Network, Table, passes
 from advlib.experiments.jobs.costs import FORWARD, GRADIENT, SEARCH_GRADIENTS, TRIFLE
@@ -107,6 +108,7 @@ class FitDetector(Job):
     """A `Detector` of images of one `kind`, trained by `recipe` from `seed`.
 
     It reads the networks behind the `distances`, and learns from their images, labelled at the `threshold`.
+    With `tune`, held-out images choose its rate and its epoch, as in `Detector.fit`.
     """
 
     distances: Annotated[tuple[Distances, ...], Field(min_length=1)]
@@ -114,6 +116,7 @@ class FitDetector(Job):
     threshold: Threshold
     recipe: Recipe
     seed: int
+    tune: bool = True
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -124,15 +127,17 @@ class FitDetector(Job):
         labels = flags(_stacked(work, self.distances), self.kind, work.get(self.threshold))
         detector = Detector([work.get(each.model) for each in self.distances])
         images = work.get(self.distances[0].data).images
-        return detector.fit(images, labels, seed=self.seed, **dict(self.recipe)).state()
+        recipe = dict(self.recipe)
+        if self.tune:
+            del recipe["learning_rate"]
+        return detector.fit(images, labels, seed=self.seed, tune=self.tune, **recipe).state()
 
     def open(self, result: Result, work: Work) -> Detector:
         return Detector.from_state(result, [work.get(each.model) for each in self.distances])
 
     def in_words(self) -> str:
-        return (
-            f"a detector of {self.kind} images, from {len(self.distances)} networks' {self.distances[0].method} labels"
-        )
+        labels = f"{len(self.distances)} networks' {self.distances[0].method} labels"
+        return f"a {'tuned' if self.tune else 'fixed-recipe'} detector of {self.kind} images, from {labels}"
 
     def estimate_cost(self, device: torch.device) -> Cost | None:
         shape = self.distances[0].data.estimate_shape()
@@ -144,7 +149,8 @@ class FitDetector(Job):
 
 @dataclass(frozen=True)
 class Scores(Table):
-    """Scores for `data`: "deep" from the `detector`, "conf-u" from its networks, and "conf-s" from the `target`.
+    """Scores for `data`: "deep" from the `detector`, "conf-u" and "margin" from its networks, and "conf-s" from the
+    `target`. A second detector, trained by the `fixed` recipe, gives "deep-fixed".
 
     Higher means more likely to be of the detector's kind.
     """
@@ -152,18 +158,25 @@ class Scores(Table):
     detector: FitDetector
     target: Network
     data: Data
+    fixed: FitDetector | None = None
+    version: ClassVar[int] = 2
 
     def compute(self, work: Work) -> Result:
         detector, images = work.get(self.detector), work.get(self.data).images
         sign = -1 if self.detector.kind == "attackable" else 1
-        return {
+        outputs = ensemble_logits(detector.models, images)
+        scores = {
             "conf-s": sign * confidence([work.get(self.target)], images),
-            "conf-u": sign * confidence(detector.models, images),
+            "conf-u": sign * mean_softmax(outputs).amax(1),
+            "margin": sign * mean_margin(outputs),
             "deep": detector.score(images),
         }
+        if self.fixed:
+            scores["deep-fixed"] = work.get(self.fixed).score(images)
+        return scores
 
     def in_words(self) -> str:
         return f"scores of {self.data.in_words()} by {self.detector.in_words()}"
 
     def estimate_cost(self, device: torch.device) -> Cost | None:
-        return passes(self.target, self.data, FORWARD * (1 + 2 * len(self.detector.distances)), device)
+        return passes(self.target, self.data, FORWARD * (1 + 3 * len(self.detector.distances)), device)
