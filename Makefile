@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 READY := .venv/.ready
 
-.PHONY: demo lab setup test test-slow lint confirm notebooks bench bench-peers
+.PHONY: demo lab setup test test-slow lint confirm notebooks bench bench-peers bench-robustness
 
 demo: $(READY)
 	$(BIN)/advlib run --profile demo
@@ -41,6 +41,10 @@ bench: $(READY)
 bench-peers: $(READY)
 	$(BIN)/pip install --quiet --no-deps foolbox eagerpy GitPython gitdb smmap torchattacks adv-lib
 	$(BIN)/python -m benchmarks.peers $(ARGS)
+
+bench-robustness: $(READY)
+	$(BIN)/pip install --quiet --no-deps torchattacks
+	$(BIN)/python -m benchmarks.robustness $(ARGS)
 
 $(READY): pyproject.toml
 	@$(PYTHON) -c 'import sys; sys.version_info >= (3, 11) or sys.exit("advlib needs Python 3.11 or later; run make with PYTHON=python3.11.")'

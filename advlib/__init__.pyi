@@ -21,6 +21,8 @@ from .js_delta import js_distance as js_distance
 from .models import build_model as build_model
 from .models.loading import load_model as load_model
 from .models.weights import load_weights as load_weights
+from .robustness import RobustAccuracy as RobustAccuracy
+from .robustness import robust_accuracy as robust_accuracy
 from .running.notebook import Run as Run
 from .running.notebook import start as start
 from .training import Augmentation as Augmentation

@@ -63,6 +63,7 @@ def cases(count: int, scratch: Path) -> dict[str, Callable[[], object]]:
     return {
         **{name: partial(getattr(advlib, name), *given, eps=0.1) for name in ("fgsm", "bim", "pgd")},
         **searches,
+        "robust_accuracy": partial(advlib.robust_accuracy, *given, eps=[0.05, 0.1]),
         **{name: partial(getattr(advlib, name), *given) for name in ("fmn", "carlini_wagner", "lbfgs", "jsma")},
         **{name: partial(getattr(advlib, name), model, images) for name in ("logits", "features")},
         "confidence": partial(advlib.confidence, members, images),

@@ -8,7 +8,9 @@ from torch import Tensor, nn
 from advlib.attacks.bracket import Probe, ray
 from advlib.attacks.descent import DUAL, check_norm, length, steepest, unit_noise
 from advlib.attacks.fixed_budget import TRAVEL, within_budget
-from advlib.attacks.newton import follow_boundary
+from advlib.attacks.fmn import shrink_norm
+from advlib.attacks.newton import TUNING, Limits, confirm, follow_boundary
+from advlib.attacks.rivals import LIKELY, SLACK, follow_rivals, rank_rivals
 from advlib.attacks.search import Search, run_search
 from advlib.attacks.task import AttackResult
 from advlib.checks import check_images, check_sizes, check_whole
@@ -34,7 +36,8 @@ def min_perturbation(
     """The smallest perturbation that `method` finds, up to `max_eps` (by default, any valid image).
 
     "fgsm" follows one gradient to its first crossing. "pgd" and "bim" search for the smallest budget at which
-    `steps` steps (8 by default) succeed. "auto" is the strongest of these and, after "fgsm", the fastest: see `newton`.
+    `steps` steps (8 by default) succeed. "auto" follows the boundary of each class that may be the nearest; it is the
+    strongest of these and, after "fgsm", the fastest.
     `model`, `images`, `labels`, `norm`, `targets`, `seed` and `batch_size` are as in `pgd`.
     """
     images = check_images(images)
@@ -52,7 +55,7 @@ def min_perturbation(
 
     def explore(search: Search) -> None:
         if method == "auto":
-            follow_boundary(search, steps, ceiling)
+            find_nearest(search, steps, ceiling)
             too_far = search.distance > ceiling
             search.best[too_far] = search.task.images[too_far]
         elif method == "fgsm":
@@ -62,6 +65,17 @@ def min_perturbation(
             _first_success(search, _iterated(search, steps or 8, seed if method == "pgd" else None), ceiling, ratio=2)
 
     return run_search(explore, model, images, labels, targets=targets, norm=norm, batch_size=batch_size)
+
+
+def find_nearest(search: Search, steps: int | None, ceiling: float) -> None:
+    limits = Limits(steps or TUNING[search.norm].steps, torch.full_like(search.distance, ceiling))
+    if search.task.targets is None:
+        rivals = rank_rivals(search)
+        follow_rivals(search, rivals, rivals.remoteness <= LIKELY, limits._replace(slack=SLACK))
+    else:
+        estimates = follow_boundary(search, limits)
+        confirm(search, estimates.direction, estimates.crossing, limits, wanted=search.distance > 0)
+    search.retry(search.distance.isinf(), lambda rest: shrink_norm(rest, steps=100))
 
 
 def _along_gradient(search: Search, ceiling: float, stride: float) -> None:

@@ -1,10 +1,11 @@
-"""The search behind `min_perturbation(method="auto")`.
+"""Following a decision boundary to its nearest point: the search behind `min_perturbation` and `robust_accuracy`.
 
 A perturbation is a radius times a direction of length 1. Each gradient serves both: the direction takes a step with
 momentum, and Newton's method puts the radius where the linearised model says the boundary is. So every iterate, fooled
 or not, estimates the distance along its direction, and a few forward passes then confirm the best estimate.
 """
 
+import math
 from dataclasses import dataclass, fields
 from typing import NamedTuple
 
@@ -12,9 +13,9 @@ import torch
 from torch import Tensor
 
 from advlib.attacks.bracket import Bracket, ray
-from advlib.attacks.descent import DUAL, cosine, dot, gradient_of, length, per_image, steepest
-from advlib.attacks.fmn import shrink_norm
-from advlib.attacks.search import Search, keep_where, signed_distance
+from advlib.attacks.descent import DUAL, cosine, dot, length, per_image, steepest
+from advlib.attacks.losses import pick
+from advlib.attacks.search import Search, keep_where
 
 
 class Tuning(NamedTuple):
@@ -23,7 +24,7 @@ class Tuning(NamedTuple):
     last_step: float
     momentum: float
     trust: float  # how much of a step's predicted gain the radius counts on
-    cooling: float  # the share of the steps during which several rival classes are mixed
+    cooling: float  # the share of the steps during which a targeted search mixes the classes that it has to beat
 
 
 TUNING = {"linf": Tuning(28, 4.0, 0.2, 0.3, 0.7, 0.3), "l2": Tuning(12, 2.3, 0.17, 0.15, 0.3, 0.6)}
@@ -31,6 +32,16 @@ TEMPERATURE = 0.27  # at first, as a share of the clean margin
 # An image whose estimate moves by only this share in a step goes through the schedule twice as fast, or faster still.
 SETTLED, HURRY = 4e-3, 2.5
 TINY, HUGE = 1e-20, 1e30
+SMALLEST = 1e-7  # radius that can move a pixel
+
+
+class Limits(NamedTuple):
+    steps: int  # at most
+    ceiling: Tensor  # each image's largest radius
+    floor: float = SMALLEST  # the smallest radius; an image that is fooled there is done
+    hurry: bool = True  # whether an image ends early once its estimate settles
+    slack: float = math.inf  # after n steps a search ends if it is 1 + slack / n times as far as its image's best
+    hope: float = math.inf  # or 1 + hope / n times as far as its ceiling
 
 
 @dataclass
@@ -39,6 +50,7 @@ class _State:
 
     which: Tensor
     images: Tensor
+    ceiling: Tensor
     temperature: Tensor
     clock: Tensor  # from 0 to 1 over the schedule
     radius: Tensor
@@ -54,12 +66,12 @@ class _State:
         return self.images.addcmul(self.direction, per_image(self.radius)).clamp_(0, 1)
 
 
-class _Estimates:
+class Estimates:
     """Each image's most promising direction, and where along it the boundary should be."""
 
-    def __init__(self, search: Search, ceiling: float) -> None:
+    def __init__(self, search: Search, ceiling: Tensor) -> None:
         self.score = torch.full_like(search.distance, torch.inf)
-        self.crossing, self.direction = torch.full_like(self.score, ceiling), torch.zeros_like(search.best)
+        self.crossing, self.direction = ceiling.clone(), torch.zeros_like(search.best)
 
     def update(self, state: _State, overshoot: Tensor) -> None:
         score = state.crossing + 2 * overshoot**2 / state.radius  # a long extrapolation counts for less
@@ -68,20 +80,36 @@ class _Estimates:
             keep_where(better, new, kept, state.which)
 
 
-def _movable(vector: Tensor, x: Tensor) -> Tensor:
+def movable(vector: Tensor, x: Tensor) -> Tensor:
     """The vector without the parts that point out of the pixel range."""
     return vector.clamp(x.ceil().mul_(-HUGE), (1 - x).ceil_().mul_(HUGE))
 
 
-def follow_boundary(search: Search, steps: int | None, ceiling: float) -> None:
-    task, norm, tuning = search.task, search.norm, TUNING[search.norm]
-    steps = max(steps or tuning.steps, 2)
+def follow_boundary(search: Search, limits: Limits, rivals: Tensor | None = None) -> Estimates:
+    """Towards where each image's class in `rivals` draws level with its label or, without those, its target leads."""
+    task, norm, tuning, steps = search.task, search.norm, TUNING[search.norm], max(limits.steps, 2)
+
+    def leads(logits: Tensor, span: slice) -> tuple[Tensor, Tensor]:
+        """What the steps climb, and what has to pass 0."""
+        if rivals is not None:
+            gap = pick(logits, rivals[state.which[span]]) - pick(logits, task.labels[span])
+            return gap, gap.detach()
+        cooled = (1 - state.clock[span] / tuning.cooling).clamp_min(1e-3)
+        heat = (state.temperature[span] * cooled).clamp_min(TINY)
+        return task[span].smooth_lead(logits / heat[:, None]) * heat, task[span].lead(logits.detach())
+
+    def measure(points: Tensor, span: slice) -> tuple[Tensor, Tensor, Tensor]:
+        x = points[span].requires_grad_()
+        logits = task.model.step(x, exact=True)
+        smooth, lead = leads(logits, span)
+        return logits.detach(), lead, task[span].gradient(smooth, x)
+
     zeros, still = torch.zeros_like(search.distance), torch.zeros_like(task.images)
-    temperature = -TEMPERATURE * task.lead(search.clean_logits)
     state = _State(
         which=search.everything,
         images=task.images,
-        temperature=temperature,
+        ceiling=limits.ceiling,
+        temperature=-TEMPERATURE * task.lead(search.clean_logits),
         clock=zeros,
         radius=zeros,
         direction=still,
@@ -89,55 +117,65 @@ def follow_boundary(search: Search, steps: int | None, ceiling: float) -> None:
         momentum=still,
         crossing=zeros,
     )
-    estimates, x = _Estimates(search, ceiling), task.images.clone()
+    estimates = Estimates(search, limits.ceiling)
+    _advance(state, task.images, search.clean_gradient, leads(search.clean_logits, slice(None))[1], norm, first=True)
 
-    for step in range(steps):
-        logits = task.model.step(x.requires_grad_(), exact=True)
-        heat = (state.temperature * (1 - state.clock / tuning.cooling).clamp_min(1e-3)).clamp_min(TINY)
-        smooth = task.smooth_lead(logits / heat[:, None]) * heat
-        if step == 0:
-            class_weights = gradient_of(smooth, logits, keep_graph=True)
-        gradient = task.gradient(smooth, x)
-        x, logits = x.detach(), logits.detach()
-        lead = task.lead(logits)
+    for step in range(1, steps):
+        state.radius = state.radius.clamp_min(limits.floor).minimum(state.ceiling)
+        x, size = state.point(), task.model.batch_size  # with several rivals an image, they can be more than a batch
+        parts = [measure(x, slice(first, first + size)) for first in range(0, len(x), size)]
+        logits, lead, gradient = (torch.cat(each) if len(each) > 1 else each[0] for each in zip(*parts, strict=True))
 
-        if step == 0:
-            search.clean_gradient = gradient
-        else:
-            if step == 1:
-                search.retry(_acted_linearly(search, class_weights, x, logits), _aim_at_nearest_class)
-            overshoot = lead / dot(gradient, state.velocity).clamp_min(TINY)
-            before = state.crossing
-            state.crossing = state.radius - overshoot
-            change = (state.crossing - before).abs() / state.crossing.abs()
-            state.clock = state.clock + (1 + (SETTLED / change).nan_to_num(0).clamp_max(HURRY)) / (steps - 2 or 1)
-            estimates.update(state, overshoot)
-        if step == steps - 1:
+        overshoot = lead / dot(gradient, state.velocity).clamp_min(TINY)
+        before, state.crossing = state.crossing, state.radius - overshoot
+        change = (state.crossing - before).abs() / state.crossing.abs()
+        haste = (SETTLED / change).nan_to_num(0).clamp_max(HURRY) if limits.hurry else 0
+        state.clock = state.clock + (1 + haste) / (steps - 2 or 1)
+        estimates.update(state, overshoot)
+
+        going: Tensor | slice = slice(None)
+        if step < 5 or step % 2 or step == steps - 1:  # not at every step, since a GPU has to stop for it
             search.offer(x, logits, state.which)
-            break
-
-        _advance(state, x, gradient, lead, norm, first=step == 0)
-        state.radius.clamp_(1e-7, ceiling)
-        if step > steps // 3 and step % 2:  # not at every step, since a GPU has to stop for it
-            search.offer(x, logits, state.which)
-            state, task = state[state.clock < 1], task[state.clock < 1]
-            if not len(state.which):
+            going = _worth_going_on(state, task.rows, search.distance[state.which], limits, step).nonzero()[:, 0]
+            if not len(going):
                 break
-        x = state.point()
+            if len(going) < len(x):
+                state, task = state[going], task[going]
+            else:
+                going = slice(None)
+        _advance(state, x[going], gradient[going], lead[going], norm, first=False)
+    return estimates
 
-    _confirm(search, estimates.direction, estimates.crossing.clamp(1e-7, ceiling), ceiling)
-    search.retry(search.distance.isinf(), lambda rest: shrink_norm(rest, steps=100))
+
+def _worth_going_on(state: _State, images: Tensor, distance: Tensor, limits: Limits, step: int) -> Tensor:
+    """Searches of the same one of the `images` race each other."""
+    images = images - images.min()
+
+    def least(values: Tensor) -> Tensor:
+        return values.new_zeros(int(images.max()) + 1).scatter_reduce(0, images, values, "amin", include_self=False)[
+            images
+        ]
+
+    estimate = state.crossing.maximum(state.radius / 2)  # a long extrapolation is not believed
+    is_behind = estimate > (1 + limits.slack / step) * least(estimate.minimum(distance))
+    is_hopeless = estimate > (1 + limits.hope / step) * state.ceiling
+    return (state.clock < 1) & ~is_behind & ~is_hopeless & ~is_inside(least(distance), limits.floor)
+
+
+def is_inside(distance: Tensor, radius: float | Tensor) -> Tensor:
+    """A point made at some radius can measure a little more, by rounding."""
+    return distance <= radius * (1 + 1e-6) + 1e-7
 
 
 def _advance(state: _State, x: Tensor, gradient: Tensor, lead: Tensor, norm: str, *, first: bool) -> None:
     tuning = TUNING[norm]
-    pull = _movable(gradient, state.images if norm == "linf" else x)
+    pull = movable(gradient, state.images if norm == "linf" else x)
     state.momentum = (pull / per_image(length(pull, DUAL[norm]) + TINY)).add_(state.momentum, alpha=tuning.momentum)
     size = per_image(cosine(tuning.first_step, tuning.last_step, state.clock.clamp_max(1)))
     state.direction = steepest(pull, norm) if first else _turned(state, x, size, norm)
 
     moved = state.point()
-    state.velocity = _movable(state.direction, moved)
+    state.velocity = movable(state.direction, moved)
     expected = lead + tuning.trust * dot(gradient, moved - x)
     radius = state.radius - expected / dot(gradient, state.velocity).clamp_min(TINY)
     state.radius = 0.7 * radius if first else radius.clamp(state.radius / 2, state.radius * 2)
@@ -152,27 +190,14 @@ def _turned(state: _State, x: Tensor, size: Tensor, norm: str) -> Tensor:
     return state.direction.addcmul((state.momentum / scale).clamp_(-1.5, 1.5), size).clamp_(-1, 1)
 
 
-def _acted_linearly(search: Search, class_weights: Tensor, x: Tensor, logits: Tensor) -> Tensor:
-    """Where the first step did just what its gradient said."""
-    predicted = dot(search.clean_gradient, x - search.task.images)
-    actual = (class_weights * (logits - search.clean_logits)).nansum(1)
-    return (actual - predicted).abs() < 1e-4 * predicted + search.clearance
-
-
-def _aim_at_nearest_class(search: Search) -> None:
-    """On a linear model each class's slope gives the exact answer, at the price of a backward pass for each."""
-    x = search.task.images.clone().requires_grad_()
-    lead = signed_distance(search)(search.guide(x))
-    gradient = _movable(gradient_of(lead, x), x.detach())
-    crossing = (-lead.detach() / length(gradient, DUAL[search.norm]).clamp_min(TINY)).clamp(1e-7, 1e3)
-    _confirm(search, steepest(gradient, search.norm), crossing, 1e3)
-
-
-def _confirm(search: Search, direction: Tensor, crossing: Tensor, ceiling: float) -> None:
-    """Try just beyond each estimate, then ever further, wherever that could beat the best point so far."""
+def confirm(search: Search, direction: Tensor, crossing: Tensor, limits: Limits, wanted: Tensor) -> None:
+    """Try just beyond each `wanted` estimate, then ever further, wherever that could beat the best point so far."""
+    crossing = crossing.clamp_min(limits.floor).minimum(limits.ceiling)
     bracket = Bracket(ray(search.task.images, direction), search.offer, low=crossing)
+    wanted = wanted & ~is_inside(search.distance, limits.floor)
     for growth in range(8):
-        radius = (crossing * (1 + 0.001 * 4**growth)).clamp_max(ceiling)
-        if not bracket.test(bracket.high.isinf() & (radius < search.distance), radius):
+        radius = (crossing * (1 + 0.001 * 4**growth)).minimum(limits.ceiling)
+        if not bracket.test(wanted & bracket.high.isinf() & (radius < search.distance), radius):
             break
+        wanted = wanted & (radius < limits.ceiling)
     bracket.close()

@@ -13,7 +13,7 @@ from advlib.attacks.descent import DUAL, TensorMap, length
 from advlib.attacks.losses import pick, without
 from advlib.attacks.task import AttackResult, Task, run_attack
 
-RIVALS = 9  # how many classes `class_slopes` measures
+RIVALS = 9  # how many other classes are measured
 
 
 def keep_where(better: Tensor, new: Tensor, kept: Tensor, which: Tensor) -> None:
@@ -60,10 +60,25 @@ class Search:
     def from_clean_images(self, probe: Probe) -> Bracket:
         return Bracket(probe, self.offer, torch.zeros_like(self.distance), self.task.lead(self.clean_logits))
 
-    def retry(self, rows: Tensor, explore: Callable[["Search"], None]) -> None:
-        """Search afresh for the images in the mask `rows`."""
-        if rows.any():
-            part = Search(self.task[rows], self.norm, self.clean_logits[rows])
+    def part(self, rows: Tensor) -> "Search":
+        """A search of these `rows` alone, from the best points so far. A row may be named twice."""
+        part = Search(self.task[rows], self.norm, self.clean_logits[rows])
+        part.best, part.distance = self.best[rows], self.distance[rows]
+        if "clean_gradient" in vars(self):  # it has been computed
+            part.clean_gradient, part.clearance = self.clean_gradient[rows], self.clearance[rows]
+        return part
+
+    def merge(self, rows: Tensor, part: "Search") -> None:
+        """Take over the closest points that the `part` for those `rows` has found."""
+        self.distance.scatter_reduce_(0, rows, part.distance, "amin")
+        is_best = part.distance == self.distance[rows]
+        self.best[rows[is_best]] = part.best[is_best]
+
+    def retry(self, mask: Tensor, explore: Callable[["Search"], None]) -> None:
+        """Have `explore` go on with the images in the `mask`."""
+        rows = mask.nonzero()[:, 0]
+        if len(rows):
+            part = self.part(rows)
             explore(part)
             self.best[rows], self.distance[rows] = part.best, part.distance
 
@@ -101,14 +116,21 @@ def run_search(
     return run_attack(solve, model, images, labels, targets=targets, norm=norm, batch_size=batch_size, members=members)
 
 
-def class_slopes(task: Task, guide: TensorMap, norm: str) -> Tensor:
-    """How fast each class's logit gap can change, per unit of distance from the clean image."""
+def rival_gaps(task: Task, guide: TensorMap) -> tuple[Tensor, Tensor, Tensor]:
+    """Each image's strongest other classes, by how much they trail when clean, and their leads' gradients."""
     x = task.images.clone().requires_grad_()
     logits = guide(x)
     rivals = without(logits, task.anchor).topk(min(RIVALS, logits.shape[1] - 1)).indices
-    gaps = (pick(logits, rival) - pick(logits, task.anchor) for rival in rivals.T)
-    measured = torch.stack([length(task.gradient(gap, x, keep_graph=True), DUAL[norm]) for gap in gaps], 1)
-    slopes = measured.mean(1, keepdim=True).expand_as(logits).scatter(1, rivals, measured)
+    leads = logits.gather(1, rivals) - pick(logits, task.anchor)[:, None]
+    gradients = torch.stack([task.gradient(lead, x, keep_graph=True) for lead in leads.T], 1)
+    return rivals, -leads.detach(), gradients
+
+
+def class_slopes(search: Search) -> Tensor:
+    """How fast each class's logit gap can change, per unit of distance from the clean image."""
+    rivals, _, gradients = rival_gaps(search.task, search.guide)
+    measured = length(gradients.flatten(0, 1), DUAL[search.norm]).view_as(rivals)
+    slopes = measured.mean(1, keepdim=True).expand_as(search.clean_logits).scatter(1, rivals, measured)
     return slopes.where(slopes > 0, 1)
 
 
@@ -118,5 +140,5 @@ def signed_distance(search: Search) -> TensorMap:
     Each logit gap is divided by its slope at the clean image. That is exact for a linear model, ignores the scale of
     the logits, and finds the nearest class where the runner-up is a different one.
     """
-    task, slopes = search.task, class_slopes(search.task, search.guide, search.norm)
+    task, slopes = search.task, class_slopes(search)
     return lambda logits: task.lead((logits - pick(logits, task.anchor)[:, None]) / slopes)

@@ -63,7 +63,7 @@ class Task:
     clean_logits: Tensor | None  # if finding the labels has computed them
     gradients_seen: Tensor  # for all of the caller's images: -1 none asked for, 0 all were zero, 1 some were not
 
-    def __getitem__(self, keep: Tensor) -> "Task":
+    def __getitem__(self, keep: Tensor | slice) -> "Task":
         columns = {name: getattr(self, name) for name in ("rows", "images", "labels", "targets", "clean_logits")}
         return replace(self, **{name: column[keep] for name, column in columns.items() if column is not None})
 
@@ -98,7 +98,7 @@ class Task:
 
     def gradient(self, values: Tensor, x: Tensor, *, keep_graph: bool = False) -> Tensor:
         result = gradient_of(values, x, keep_graph=keep_graph)
-        self.gradients_seen[self.rows] = self.gradients_seen[self.rows].maximum(length(result, "linf") > 0)
+        self.gradients_seen.scatter_reduce_(0, self.rows, (length(result, "linf") > 0).long(), "amax")
         return result
 
 

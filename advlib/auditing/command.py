@@ -5,7 +5,7 @@ from argparse import Namespace
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from scipy.stats import binomtest
@@ -14,11 +14,13 @@ from torch import Tensor, nn
 from advlib._engine.devices import pick_device
 from advlib._engine.inference import logits
 from advlib._engine.seeds import seeded_order
-from advlib.auditing.measure import ImageSource, audit
+from advlib.auditing.measure import audit
 from advlib.auditing.results import check_free
+from advlib.auditing.search import ImageSource
 from advlib.data import DATASETS, as_floats, read_split
 from advlib.data.arrays import class_names_in, has_splits, open_npz
 from advlib.data.image_files import ImageFiles, find_images
+from advlib.data.text_files import read_labels
 from advlib.errors import InputError
 from advlib.experiments.project import numbered
 from advlib.models.class_names import match_classes, read_class_names, short_name
@@ -56,34 +58,53 @@ def run(arguments: Namespace) -> None:
     loaded.model.to(device)
     if numbers.size and numbers.size != loaded.side:
         loaded = loaded._replace(side=numbers.size, resize=None)
-    siblings = [_sibling(name, arguments.model, loaded) for name in arguments.sibling]
+    if arguments.labels and arguments.no_labels:
+        raise InputError("--labels and --no-labels contradict each other; give one of them.")
+    siblings = [_another(name, arguments.model, loaded) for name in arguments.sibling]
+    compared = [_another(name, arguments.model, loaded) for name in arguments.compare]
     read = partial(_read, loaded=loaded, classes_file=arguments.classes, labelled=not arguments.no_labels)
-    data = read(arguments.data, limit=numbers.limit, seed=numbers.seed)
+    data = read(arguments.data, limit=numbers.limit, seed=numbers.seed, labels_file=arguments.labels)
     reference: ImageSource | tuple[ImageSource, Tensor] | None = None
     if arguments.reference:
         clean = read(arguments.reference, limit=None, seed=numbers.seed)
         reference = clean.images if clean.labels is None else (clean.images, clean.labels)
     out.mkdir(parents=True, exist_ok=True)  # a bad folder fails now, not after the work
 
+    model: Any = loaded.model
+    ensemble: Any = [sibling.model.to(device) for sibling in siblings] or None
+    if compared:
+        names = _titles([arguments.weights or arguments.model, *arguments.compare])
+        model = {name: each.model.to(device) for name, each in zip(names, (loaded, *compared), strict=True)}
+        ensemble = ensemble and {names[0]: ensemble}
     report = audit(
-        loaded.model,
+        model,
         data.images,
         data.labels,
-        ensemble=[sibling.model.to(device) for sibling in siblings] or None,
+        ensemble=ensemble,
         reference=reference,
         norm=arguments.norm,
+        quantiles=arguments.quantiles,
+        export=out / "adversarial" if arguments.export else None,
         class_names=data.class_names,
         image_names=data.names,
         **numbers.model_dump(exclude={"limit", "size"}),
     )
     weights = f" with {Path(arguments.weights).name}" if arguments.weights else ""
     report.notes += [f"Model: {Path(arguments.model).name}{weights}. Data: {Path(arguments.data).name}.", *data.notes]
-    report.notes += [note for each in (loaded, *siblings) for note in each.notes]
+    report.notes += [note for each in (loaded, *siblings, *compared) for note in each.notes]
     page = report.save(out)
     print(report, f"Report: {page.resolve()}", sep="\n")
 
 
-def _sibling(name: str, audited_name: str, audited: Loaded) -> Loaded:
+def _titles(sources: list[str]) -> list[str]:
+    """Short names, with their folders if that is what tells them apart."""
+    if len(set(sources)) < len(sources):
+        raise InputError("--compare names one model twice; give each once.")
+    short = [Path(source).name for source in sources]
+    return short if len(set(short)) == len(short) else sources
+
+
+def _another(name: str, audited_name: str, audited: Loaded) -> Loaded:
     """A weights file for the audited architecture, another model, or MODEL@WEIGHTS."""
     if Path(name).is_file() or (
         Path(name).suffix in (".pt", ".pth", ".ckpt", ".bin", ".safetensors") and "@" not in name
@@ -94,10 +115,10 @@ def _sibling(name: str, audited_name: str, audited: Loaded) -> Loaded:
     ours, theirs = audited.class_names or [], sibling.class_names or []
     if ours != theirs and sorted(ours) == sorted(theirs):
         raise InputError(
-            f"The sibling {name} has the model's classes in another order; pass one that was trained alike."
+            f"{name} has the model's classes in another order; pass one that was trained on the same task."
         )
     if sibling.resize:
-        note = f"The sibling {Path(model).name} sees the audited model's images, without its own resizing and crop."
+        note = f"{Path(model).name} sees the audited model's images, without its own resizing and crop."
         sibling = sibling._replace(notes=(*sibling.notes, note))
     return sibling
 
@@ -137,7 +158,13 @@ def _takes_one_size(loaded: Loaded) -> bool:
 
 
 def _read(
-    source: str, loaded: Loaded, classes_file: Path | None, labelled: bool, limit: int | None, seed: int
+    source: str,
+    loaded: Loaded,
+    classes_file: Path | None,
+    labelled: bool,
+    limit: int | None,
+    seed: int,
+    labels_file: Path | None = None,
 ) -> Dataset:
     """A named set's test split, a folder or an .npz file. With a limit, a seeded sample of it."""
 
@@ -151,6 +178,12 @@ def _read(
         loaded = loaded._replace(side=None)  # --size would not help, and the model's own error names what does
     if source not in DATASETS and path.is_dir():
         files, folders, skipped = find_images(path)
+        if labels_file:
+            listed = read_labels(labels_file, [_printable(file.relative_to(path)) for file in files])
+            notes.append(
+                f"Images that {labels_file.name} does not list, and so were left out: {len(files) - len(listed)}."
+            )
+            files, folders = [files[row] for row in sorted(listed)], [listed[row] for row in sorted(listed)]
         rows = sample(len(files)).tolist()
         images = ImageFiles.of([files[row] for row in rows], loaded.side, loaded.resize)
         grey = replace(images, channels=1)
@@ -162,6 +195,8 @@ def _read(
         if loaded.resize:
             resizing = "Images were resized and cropped by the model's own preprocessing."
         notes.append(f"{resizing} Other files passed over: {skipped}.")
+    elif labels_file:
+        raise InputError(f"--labels goes with a folder of image files, and {source} is none; leave it out.")
     else:
         if source in DATASETS:
             pixels, labels, own_classes = read_split(source, "test")

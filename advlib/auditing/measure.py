@@ -1,7 +1,9 @@
 """`audit`: which images are fragile for a model, and why."""
 
+import math
 import warnings
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -10,66 +12,131 @@ import torch
 from torch import Tensor, nn
 
 from advlib._engine.inference import check_members, logits
-from advlib._engine.progress import progress
 from advlib._engine.seeds import mix_seeds
 from advlib.attackability import flags
-from advlib.attacks.descent import check_norm, per_image, steepest, unit_noise
-from advlib.attacks.fixed_budget import fgsm, pgd
-from advlib.attacks.min_perturbation import min_perturbation
-from advlib.attacks.task import ZeroGradientWarning, warn_of_zero_gradients
-from advlib.auditing.results import AuditReport, Sample
+from advlib.attacks.descent import check_norm
+from advlib.attacks.fixed_budget import pgd
+from advlib.attacks.task import ZeroGradientWarning
+from advlib.auditing.comparison import AuditComparison, most_different
+from advlib.auditing.export import check_exportable
+from advlib.auditing.results import AuditReport
+from advlib.auditing.search import ImageSource, Searcher, chunks
 from advlib.checks import check_images, check_labels, check_sizes, check_whole
 from advlib.data.image_files import ImageFiles
 from advlib.errors import InputError
 from advlib.js_delta import JSDelta
+from advlib.robustness import robust_accuracy
 
-VALUES_AT_ONCE = 2**22  # pixel values in memory, whatever the number of images
+# In L∞: paper B's thresholds for PGD, and the budgets at which a report gives the accuracy.
+THRESHOLDS = {"attackable": 1.54 / 255, "robust": 5.1 / 255}
+BUDGETS = tuple(step / 255 for step in (0, 1, 2, 4, 8, 16))
 QUANTILES = {"attackable": 0.5, "robust": 0.9, "eps": 0.75}
-GALLERY = 8
-
-ImageSource = Tensor | ImageFiles
 
 
 def audit(
-    model: nn.Module,
+    model: nn.Module | Mapping[str, nn.Module],
     images: ImageSource,
     labels: Tensor | None = None,
     *,
-    ensemble: Sequence[nn.Module] | None = None,
+    ensemble: Sequence[nn.Module] | Mapping[str, Sequence[nn.Module]] | None = None,
     reference: ImageSource | tuple[ImageSource, Tensor] | None = None,
     norm: str = "linf",
     eps: float | None = None,
     attackable: float | None = None,
     robust: float | None = None,
+    quantiles: bool = False,
     bug_below: float = 0.1,
     class_names: Sequence[str] | None = None,
     image_names: Sequence[str] | None = None,
+    export: str | Path | None = None,
     seed: int = 0,
     batch_size: int | None = None,
-) -> AuditReport:
+) -> AuditReport | AuditComparison:
     """Measure each image's minimum distance and, with sibling models, its JS_Δ.
 
     Args:
-        model: Any module from images in [0, 1] to logits.
+        model: Any module from images in [0, 1] to logits, or a dict of several by name, to compare them.
         images: Floats of shape (N, C, H, W).
         labels: True classes. Without them, distances are to a change of the model's own answer.
-        ensemble: The siblings: models trained alike from other seeds.
+        ensemble: The siblings: models trained alike from other seeds. With several models, a dict of such lists.
         reference: The clean images behind ρ, alone or with their labels; by default, the audited ones.
         norm: "linf" or "l2".
         eps: The budget at which JS_Δ is measured; by default, the 75th percentile of the finite, positive distances.
-        attackable: Images below this distance are attackable; by default, the median.
-        robust: Images above this distance are robust; by default, the 90th percentile.
+        attackable: Images below this distance are attackable; by default, paper B's 1.54/255 in L∞.
+        robust: Images above this distance are robust; by default, paper B's 5.1/255. In L2 both defaults are
+            multiplied by half the root of the number of values in an image.
+        quantiles: Whether those defaults are instead the median and the 90th percentile of the model's own distances.
         bug_below: A sample with a lower JS_Δ is a bug.
         class_names: One for each logit.
         image_names: One for each image.
+        export: An empty folder for the adversarial images, as 8-bit PNG files that still fool the model.
         seed: Fixes the random starts.
         batch_size: The largest forward pass.
     """
     images = _checked(images, "images")
+    options = {
+        "reference": reference,
+        "norm": norm,
+        "given": {"attackable": attackable, "robust": robust, "eps": eps},
+        "quantiles": quantiles,
+        "bug_below": bug_below,
+        "class_names": class_names,
+        "image_names": image_names,
+        "seed": seed,
+        "batch_size": batch_size,
+    }
+    folder = None if export is None else Path(export).expanduser()
+    if folder:
+        check_exportable(folder, images[:1].shape[1])
+    if isinstance(model, Mapping):
+        return _compare(model, images, labels, ensemble, folder, options)
+    return _audit_one(model, images, labels, ensemble, folder, **options)  # type: ignore[arg-type]
+
+
+def _compare(
+    models: Mapping[str, nn.Module],
+    images: ImageSource,
+    labels: Tensor | None,
+    ensembles: Any,
+    export: Path | None,
+    options: dict[str, Any],
+) -> AuditComparison:
+    ensembles = {} if ensembles is None else ensembles
+    if len(models) < 2:
+        raise InputError(f"A comparison needs at least two models, not {len(models)}; pass a single model as it is.")
+    if not isinstance(ensembles, Mapping) or not set(ensembles) <= set(models):
+        raise InputError("Each model has siblings of its own; give ensemble as a dict of lists, by the models' names.")
+    classes = {str(name): logits(each, images[:1]).shape[1] for name, each in models.items()}
+    if len(set(classes.values())) > 1:
+        raise InputError(f"The models' numbers of classes differ ({classes}); compare models of one task.")
+    reports = {}
+    for number, (name, model) in enumerate(models.items(), 1):
+        folder = export and export / str(number)
+        reports[str(name)] = _audit_one(model, images, labels, ensembles.get(name), folder, **options)
+    rows = torch.tensor(most_different(reports).index.to_numpy(), dtype=torch.long)
+    return AuditComparison(reports, images[rows].cpu())
+
+
+def _audit_one(
+    model: nn.Module,
+    images: ImageSource,
+    labels: Tensor | None,
+    ensemble: Sequence[nn.Module] | None,
+    export: Path | None,
+    *,
+    reference: Any,
+    norm: str,
+    given: dict[str, float | None],
+    quantiles: bool,
+    bug_below: float,
+    class_names: Sequence[str] | None,
+    image_names: Sequence[str] | None,
+    seed: int,
+    batch_size: int | None,
+) -> AuditReport:
     check_norm(norm)
     check_whole(0, seed=seed)
     check_sizes(bug_below, 1, "bug_below")
-    given = {"attackable": attackable, "robust": robust, "eps": eps}
     fixed = {k: check_sizes(v, 1, k, per_pixel=norm == "linf").item() for k, v in given.items() if v is not None}
     if fixed.get("attackable", 0) > fixed.get("robust", np.inf):
         raise InputError("attackable is above robust, so an image could be both; swap them.")
@@ -95,33 +162,40 @@ def audit(
             raise InputError(f"The model has {classes} classes and its siblings {metric.classes}; pass true siblings.")
 
     options: dict[str, Any] = {"norm": norm, "batch_size": batch_size}
-    distances, gallery, checks = _search(model, images, goals, seed, options)
-    limits = _limits(distances, fixed)
+    if export:
+        export.mkdir(parents=True, exist_ok=True)
+    searcher = Searcher(model, norm, seed, batch_size, export)
+    found = searcher.table(images, goals)
+    distances, checks = torch.tensor(found.distance.to_numpy()), dict(searcher.checks)
+    # A minimal L2 perturbation moves the values by about half of what the minimal L∞ one does, in root mean square.
+    scale = 1 if norm == "linf" else math.sqrt(images[:1].numel()) / 2
+    defaults = {} if quantiles else {name: scale * size for name, size in THRESHOLDS.items() if name not in fixed}
+    limits = _limits(distances, defaults, fixed)
     table = pd.DataFrame({"label": pd.array([None] * len(goals) if truth is None else truth.numpy(), "Int64")})
-    table = table.assign(prediction=predictions.numpy(), confidence=confidences.numpy(), distance=distances.numpy())
+    table = table.assign(prediction=predictions.numpy(), confidence=confidences.numpy()).join(found)
     table["attackable"] = (flags(distances, "attackable", limits["attackable"]) | (distances == 0)).numpy()
     table["robust"] = flags(distances, "robust", limits["robust"]).numpy()
     if metric:
         columns = [
             _judge(model, metric, batch, goals[span], predictions[span], limits, mix_seeds(seed, span.start), options)
-            for span, batch in _chunks(images, "asking the siblings")
+            for span, batch in chunks(images, "asking the siblings")
         ]
         table = table.join(pd.concat(columns, ignore_index=True))
         agreeing = [_predict(each, images, batch_size)[1] == predictions for each in members]
         checks["sibling_agreement"] = min(100 * int(each.sum()) // len(each) for each in agreeing)
         table["kind"] = pd.Series(np.where(table.js_delta < bug_below, "bug", "feature")).where(table.js_delta.notna())
-        table["universally_attackable"] = table.attackable & table.attackable_for_siblings
-        table = table.drop(columns="attackable_for_siblings")
+        table["universally_attackable"] = table.attackable & (table.siblings_attackable == len(members))
     if class_names is not None:
-        for column in ("label", "prediction"):
+        for column in ("label", "prediction", "falls_to"):
             table[f"{column}_name"] = table[column].map(dict(enumerate(class_names)))
     if image_names is not None:
         table.insert(0, "name", list(image_names))
-    quantiles = {name: share for name, share in QUANTILES.items() if name not in fixed}
-    settings = {**limits, "quantiles": quantiles, "norm": norm, "bug_below": bug_below, "siblings": len(members)}
-    settings |= {"seed": seed, "classes": classes}
+    shares = {name: share for name, share in QUANTILES.items() if name not in fixed | defaults}
+    settings = {**limits, "quantiles": shares, "norm": norm, "bug_below": bug_below, "siblings": len(members)}
+    settings |= {"seed": seed, "classes": classes, "budgets": [scale * each for each in BUDGETS]}
+    settings |= {"defaults": [name for name in defaults if defaults[name] == limits[name]]}
     settings |= {"shape": tuple(images[:1].shape[1:]), "own_reference": reference is None}
-    return AuditReport(table.rename_axis("image"), settings, checks, gallery, class_names)
+    return AuditReport(table.rename_axis("image"), settings, checks, searcher.gallery, class_names)
 
 
 def _checked(images: Any, name: str) -> ImageSource:
@@ -131,16 +205,10 @@ def _checked(images: Any, name: str) -> ImageSource:
     return images
 
 
-def _chunks(images: ImageSource, description: str) -> Iterator[tuple[slice, Tensor]]:
-    size = max(VALUES_AT_ONCE // images[:1].numel(), 1)
-    for first in progress(range(0, len(images), size), description):
-        yield slice(first, first + size), images[first : first + size].cpu()
-
-
 def _predict(model: nn.Module, images: ImageSource, batch_size: int | None = None) -> tuple[Tensor, Tensor]:
     tops = [
         logits(model, batch, batch_size=batch_size).double().softmax(1).max(1)
-        for _, batch in _chunks(images, "predicting")
+        for _, batch in chunks(images, "predicting")
     ]
     return torch.cat([top.values for top in tops]), torch.cat([top.indices for top in tops])
 
@@ -156,47 +224,11 @@ def _reference(
     return reference, _predict(model, reference, batch_size)[1]
 
 
-def _search(
-    model: nn.Module, images: ImageSource, labels: Tensor, seed: int, options: dict[str, Any]
-) -> tuple[Tensor, list[Sample], dict[str, int]]:
-    """The distances, the most fragile samples, and counts of the signs that gradients are masked."""
-    distances, gallery = [], []
-    checks = dict.fromkeys(("zero_gradient", "one_step", "noise"), 0)
-    for span, batch in _chunks(images, "searching"):
-        with warnings.catch_warnings(record=True) as caught:
-            warnings.simplefilter("always", ZeroGradientWarning)
-            result = min_perturbation(model, batch, labels[span], **options)
-        checks["zero_gradient"] += sum(
-            each.message.count for each in caught if isinstance(each.message, ZeroGradientWarning)
-        )
-        distances.append(result.distance)
-
-        found = (result.success & (result.distance > 0)).nonzero()[:, 0]
-        rows = found[result.distance[found].argsort()[:GALLERY]]
-        as_bytes = (result.images[rows] * 255).round() / 255
-        still = logits(model, as_bytes, batch_size=options["batch_size"]).argmax(1) != labels[span][rows]
-        for row, survives in zip(rows.tolist(), still.tolist(), strict=True):
-            pair = batch[row].clone(), result.images[row].clone()
-            gallery.append(
-                Sample(result.distance[row].item(), span.start + row, *pair, int(result.predictions[row]), survives)
-            )
-        gallery = sorted(gallery, key=lambda sample: sample.distance)[:GALLERY]
-
-        # A crude attack should not win well inside the distance that the search found.
-        sources, goals, inside = batch[found], labels[span][found], 0.8 * result.distance[found]
-        with warnings.catch_warnings(action="ignore", category=ZeroGradientWarning):
-            checks["one_step"] += int(fgsm(model, sources, goals, eps=inside, **options).success.sum())
-        noise = steepest(unit_noise(sources, found + span.start, "l2", seed), options["norm"])
-        noisy = (sources + per_image(inside) * noise).clamp(0, 1)
-        checks["noise"] += int((logits(model, noisy, batch_size=options["batch_size"]).argmax(1) != goals).sum())
-    warn_of_zero_gradients(checks["zero_gradient"], len(images))
-    return torch.cat(distances), gallery, checks
-
-
-def _limits(distances: Tensor, fixed: dict[str, float]) -> dict[str, float]:
+def _limits(distances: Tensor, defaults: dict[str, float], fixed: dict[str, float]) -> dict[str, float]:
     """Without any finite, positive distance the quantiles are 0. A default threshold never passes a given one."""
     usable = distances[distances.isfinite() & (distances > 0)].double()
     limits = {name: usable.quantile(share).item() if len(usable) else 0.0 for name, share in QUANTILES.items()}
+    limits |= defaults
     limits["attackable"] = min(limits["attackable"], fixed.get("robust", np.inf))
     limits["robust"] = max(limits["robust"], fixed.get("attackable", 0))
     return limits | fixed
@@ -212,7 +244,7 @@ def _judge(
     seed: int,
     options: dict[str, Any],
 ) -> pd.DataFrame:
-    """JS_Δ after paper A's PGD-100, here untargeted, and whether every sibling is attackable too."""
+    """JS_Δ after paper A's PGD-100, here untargeted, and for how many siblings each image is attackable."""
     eps = limits["eps"]
     with warnings.catch_warnings(action="ignore", category=ZeroGradientWarning):  # counted by the search
         attack = pgd(model, images, before, eps=eps, steps=100, step_size=eps / 10, seed=seed, **options)
@@ -220,9 +252,9 @@ def _judge(
     js_delta = torch.full((len(images),), torch.nan, dtype=torch.float64)
     js_delta[rows] = metric(images[rows], before[rows], attack.images[rows], attack.predictions[rows])
 
-    shared = torch.ones_like(rows)
-    for member in metric.members:  # each one looks only at the images that all before it found attackable
-        sizes = min_perturbation(member, images[shared], labels[shared], **options).distance
-        shared[shared.clone()] = flags(sizes, "attackable", limits["attackable"]) | (sizes == 0)
-    columns = {"adversarial_prediction": attack.predictions, "js_delta": js_delta, "attackable_for_siblings": shared}
+    curves = [
+        robust_accuracy(each, images, labels, eps=limits["attackable"], seed=seed, **options) for each in metric.members
+    ]
+    fallen = torch.stack([curve.result.distance <= limits["attackable"] for curve in curves]).sum(0)
+    columns = {"adversarial_prediction": attack.predictions, "js_delta": js_delta, "siblings_attackable": fallen}
     return pd.DataFrame({name: column.numpy() for name, column in columns.items()})

@@ -9,14 +9,17 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
-from PIL import Image
+import torch
+from matplotlib.axes import Axes
 from torch import Tensor
 
+from advlib.auditing.export import as_picture
 from advlib.display import plots
 from advlib.display.formatting import readable, render, spreadsheet_safe
 from advlib.errors import InputError
 from advlib.experiments.intervals import percent
-from advlib.units import in_255ths
+from advlib.robustness import accuracy_curve
+from advlib.units import in_255ths, with_interval
 
 SUSPICIOUS = 0.02  # the share of images on which a crude attack may beat the search before the report says so
 CLASSES_SHOWN = 30
@@ -38,15 +41,48 @@ def check_free(folder: Path) -> None:
             raise InputError(f"{folder / name} exists, and an audit never overwrites; choose another folder.")
 
 
+def save_report(folder: Path, table: pd.DataFrame, page: str) -> Path:
+    folder = folder.expanduser()
+    texts = {"samples.csv": spreadsheet_safe(table).to_csv(), "index.html": page}
+    files = {folder / name: text.encode(errors="replace") for name, text in texts.items()}
+    if any(path.exists() and path.read_bytes() != content for path, content in files.items()):
+        check_free(folder)
+    folder.mkdir(parents=True, exist_ok=True)
+    for path, content in files.items():
+        path.write_bytes(content)
+    return folder / "index.html"
+
+
 def _embedded(data: bytes) -> str:
     return f"data:image/png;base64,{base64.b64encode(data).decode()}"
 
 
-def _picture(image: Tensor) -> str:
-    pixels = (image[:3] if len(image) >= 3 else image[:1]).mul(255).round().byte().permute(1, 2, 0).squeeze(2)
+def embedded_picture(image: Tensor) -> str:
     png = io.BytesIO()
-    Image.fromarray(pixels.numpy()).save(png, "png")
+    as_picture(image).save(png, "png")
     return _embedded(png.getvalue())
+
+
+def embedded_figure() -> str:
+    return _embedded(plots.to_png(dpi=100))
+
+
+def draw_curves(axis: Axes, reports: dict[str, "AuditReport"]) -> None:
+    """Accuracy against the budget, with its 95% band, for `reports` on the same images."""
+    first = next(iter(reports.values()))
+    scale = 255 if first.settings["norm"] == "linf" else 1
+    distances = pd.concat(report.table.distance for report in reports.values())
+    furthest = max([*distances[np.isfinite(distances)], first.settings["robust"]])
+    for name, report in reports.items():
+        curve = report.curve(np.linspace(0, 1.03 * furthest, 200).tolist())
+        axis.plot(curve.eps * scale, curve.accuracy, label=name.replace("$", r"\$"))
+        axis.fill_between(curve.eps * scale, curve.accuracy_low, curve.accuracy_high, alpha=0.15, linewidth=0)
+    for kind, line in (("attackable", ":"), ("robust", "--")):
+        if len({report.settings[kind] for report in reports.values()}) == 1:
+            axis.axvline(first.settings[kind] * scale, color=plots.GREY, linestyle=line, label=f"{kind} threshold")
+    axis.set(xlabel="budget, in 255ths" if scale > 1 else "L2 budget", ylim=(0, 102), xlim=(0, None))
+    axis.set_ylabel("accuracy, %" if first.table.label.notna().all() else "% of answers unchanged")
+    axis.legend()
 
 
 @dataclass
@@ -74,15 +110,21 @@ class AuditReport:
         """The name of the class, or else its number."""
         return str(label) if self.class_names is None else self.class_names[label]
 
+    def curve(self, eps: Sequence[float] | None = None) -> pd.DataFrame:
+        """The accuracy at each budget in `eps`, by default a few usual ones, as in `robust_accuracy`'s table."""
+        distances = torch.tensor(self.table.distance.to_numpy())
+        return accuracy_curve(distances, self.settings["budgets"] if eps is None else eps)
+
     @property
     def _failures(self) -> int:
         return int(np.isinf(self.table.distance).sum())
 
     def warnings(self) -> list[str]:
-        """Signs that the gradients are masked, in which case the distances overstate robustness."""
+        """Signs that the gradients are masked, in which case the distances may overstate robustness."""
         total, failed = len(self.table), self._failures
         signs = [
             (self.checks["zero_gradient"], 0, "The gradient was zero for"),
+            (self.checks["gradient_free"], 0, "The search went on without gradients for"),
             (failed, 0, "With no limit on the budget, the search still failed on"),
             (self.checks["one_step"], SUSPICIOUS * total, "One gradient step beat the search by a fifth on"),
             (self.checks["noise"], SUSPICIOUS * total, "Random noise beat the search by a fifth on"),
@@ -100,10 +142,17 @@ class AuditReport:
         def limit(name: str) -> str:
             quantile = settings["quantiles"].get(name)
             origin = f"the {quantile:.0%} point of the finite, positive distances" if quantile else "as given"
+            if name in settings["defaults"]:
+                origin = "paper B's" if settings["norm"] == "linf" else "from paper B's, for images of this size"
             return f"{self.size(settings[name])} ({origin})"
 
         shape = "×".join(map(str, settings["shape"]))
         lines = [f"{len(table)} images of {shape}, in the {NORM_TITLES[settings['norm']]} norm."]
+        points = [
+            f"{with_interval(accuracy, low, high, 1)} at {self.size(eps)}"
+            for eps, accuracy, low, high, _ in self.curve()[1:].itertuples(index=False)
+        ]
+        lines.append(f"Percent that withstand the attack: {'; '.join(points)}.")
         if table.label.notna().all():
             correct = table.label == table.prediction
             line = f"Correct: {share(correct)}. The others have distance 0, and count as attackable."
@@ -117,7 +166,13 @@ class AuditReport:
             + (f"The search failed on {failed} images, which count as robust." if failed else "No search failed."),
             f"Attackable, below {limit('attackable')}: {share(table.attackable)}.",
             f"Robust, above {limit('robust')}: {share(table.robust)}.",
+            f"Rounding to 8 bits undoes {self.checks['lost_by_rounding']} of the {table.falls_to.count()} samples.",
         ]
+        if "file" in table:
+            lines[-1] += (
+                f" {table.file.count()} were exported, with a larger perturbation where needed;"
+                f" {self.checks['lost_in_bytes']} could not be."
+            )
         if settings["siblings"]:
             agreement = self.checks["sibling_agreement"]
             agreeing = f"Every sibling gives the model's answer on at least {agreement}% of the clean images."
@@ -152,22 +207,12 @@ class AuditReport:
         return pd.DataFrame(rows).sort_values("median").rename(columns={"median": "median distance"})
 
     def _charts(self) -> str:
-        table, scale = self.table, 255 if self.settings["norm"] == "linf" else 1
         with plots.styled():
-            axes = plots.subplots(2 if "js_delta" in table and table.js_delta.count() else 1, 5.2)
-            steps = np.unique([0, *table.distance[np.isfinite(table.distance)]])
-            standing = 1 - np.searchsorted(np.sort(table.distance), steps, "right") / len(table)
-            axes[0].step(steps * scale, 100 * standing, where="post")
-            for kind, line in (("attackable", ":"), ("robust", "--")):
-                axes[0].axvline(
-                    self.settings[kind] * scale, color=plots.GREY, linestyle=line, label=f"{kind} threshold"
-                )
-            axes[0].set(xlabel="budget, in 255ths" if scale > 1 else "L2 budget", ylim=(0, 102), xlim=(0, None))
-            axes[0].set_ylabel("accuracy, %" if table.label.notna().all() else "% of answers unchanged")
-            axes[0].legend()
+            axes = plots.subplots(2 if "js_delta" in self.table and self.table.js_delta.count() else 1, 5.2)
+            draw_curves(axes[0], {"": self})
             if len(axes) > 1:
-                plots.js_histogram(axes[1], table.js_delta, bug_below=self.settings["bug_below"])
-            return _embedded(plots.to_png(dpi=100))
+                plots.js_histogram(axes[1], self.table.js_delta, bug_below=self.settings["bug_below"])
+            return embedded_figure()
 
     def _render(self, template: str) -> str:
         classes = self.by_class()
@@ -176,7 +221,7 @@ class AuditReport:
         )
         pictures = [
             [
-                _picture(x)
+                embedded_picture(x)
                 for x in (each.source, plots.amplified((each.adversarial - each.source)[None])[0], each.adversarial)
             ]
             for each in self.gallery
@@ -185,6 +230,7 @@ class AuditReport:
             template,
             report=self,
             charts=self._charts(),
+            typical=self.table.loc[self.table.distance > 0, ["margin", "gradient"]].median(),
             classes=shown.to_html(index=False, border=0),
             hidden_classes=len(classes) - len(shown),
             gallery=[
@@ -198,12 +244,4 @@ class AuditReport:
 
     def save(self, folder: str | Path) -> Path:
         """Write samples.csv and index.html into `folder`, and return the page's path. Another report is kept."""
-        folder = Path(folder).expanduser()
-        texts = {"samples.csv": spreadsheet_safe(self.table).to_csv(), "index.html": self._render("audit.html")}
-        files = {folder / name: text.encode(errors="replace") for name, text in texts.items()}
-        if any(path.exists() and path.read_bytes() != content for path, content in files.items()):
-            check_free(folder)
-        folder.mkdir(parents=True, exist_ok=True)
-        for path, content in files.items():
-            path.write_bytes(content)
-        return folder / "index.html"
+        return save_report(Path(folder), self.table, self._render("audit.html"))

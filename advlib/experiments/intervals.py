@@ -38,6 +38,14 @@ def percent(hits: ArrayLike) -> Estimate:
     return Estimate(100 * count / n, 100 * low, 100 * high, n)
 
 
+def paired_percent(first: ArrayLike, second: ArrayLike) -> Estimate:
+    """The share of true values in `first` minus that in `second`, paired, with Agresti and Min's interval."""
+    gaps = np.asarray(first, int) - np.asarray(second, int)
+    gained, lost, n = (gaps > 0).sum() + 0.5, (gaps < 0).sum() + 0.5, len(gaps) + 2
+    centre, reach = (gained - lost) / n, stats.norm.ppf(0.975) * np.sqrt(gained + lost - (gained - lost) ** 2 / n) / n
+    return Estimate(100 * gaps.mean(), max(100 * (centre - reach), -100), min(100 * (centre + reach), 100), len(gaps))
+
+
 def bootstrap(statistic: Callable[..., Any], *arrays: np.ndarray) -> Estimate:
     """A `statistic` of `arrays` that have images on the last axis and, if there is one, seeds on the axis before it.
 

@@ -7,8 +7,7 @@ import unicodedata
 from collections.abc import Sequence
 from pathlib import Path
 
-from charset_normalizer import from_path
-
+from advlib.data.text_files import read_text
 from advlib.errors import InputError
 
 SYNSET = r"n\d{8}"  # WordNet's name for an ImageNet class
@@ -18,10 +17,7 @@ HEADER = re.compile(r"((class|label|category|name|index|id)(es|s)?[\W_]*)+", re.
 
 def read_class_names(path: Path, classes: int) -> list[str]:
     """The names of a model's `classes` classes, one per line or as a JSON list."""
-    decoded = from_path(path.expanduser(), cp_isolation=["utf_8", "utf_16", "cp1252"], threshold=1).best()
-    if decoded is None:
-        raise InputError(f"{path} is not text; save it as UTF-8, with one class name per line.")
-    text = unicodedata.normalize("NFC", str(decoded)).replace("\xa0", " ").strip("\ufeff\x1a \t\r\n")
+    text = read_text(path).strip()
     try:
         listed = json.loads(text)
     except ValueError:
@@ -61,7 +57,7 @@ def _in_lines(text: str, classes: int) -> list[str]:
 
 def _cell(line: str) -> str:
     """Without the spaces, the empty columns and the quotes that a spreadsheet or a typist leaves around a name."""
-    line = re.sub(r"^[\s,;]+|[\s,;]+$", "", line.replace("\u200b", "").replace("\ufeff", ""))
+    line = re.sub(r"^[\s,;]+|[\s,;]+$", "", line.replace("\u200b", ""))
     if re.fullmatch(r'"([^"]|"")*"', line):
         return next(csv.reader([line]))[0].strip()
     return line

@@ -9,6 +9,7 @@ from PIL import Image
 
 import advlib
 from advlib import InputError
+from advlib.data.image_files import ImageFiles
 from advlib.running.cli import main
 
 IMAGES = grey_images(40)
@@ -23,10 +24,10 @@ def sibling(noise):
 
 
 def test_the_table_on_a_linear_model(monkeypatch):
-    monkeypatch.setattr("advlib.auditing.measure.VALUES_AT_ONCE", 108 * 7)  # several chunks
+    monkeypatch.setattr("advlib.auditing.search.VALUES_AT_ONCE", 108 * 7)  # several chunks
     model, member, labels = linear(3), sibling(0.3), PREDICTED.clone()
     labels[:4] = (labels[:4] + 1) % 3
-    report = advlib.audit(model, IMAGES, labels, ensemble=[member])
+    report = advlib.audit(model, IMAGES, labels, ensemble=[member], quantiles=True)
     table, exact = report.table, linear_distance(model, IMAGES, "linf").numpy()
 
     assert table.prediction.tolist() == PREDICTED.tolist()
@@ -41,6 +42,46 @@ def test_the_table_on_a_linear_model(monkeypatch):
     assert [sample.row for sample in report.gallery] == list(4 + exact[4:].argsort()[:8])
     assert report.warnings() == []
 
+    outputs, weight = model(IMAGES[4:]).detach(), model[1].weight.detach()
+    top, slopes = outputs.topk(2), (weight[labels[4:]][:, None] - weight).abs().sum(2)
+    assert table.margin[4:].tolist() == pytest.approx((-top.values.diff()[:, 0]).tolist(), abs=1e-5)
+    assert table.gradient[4:].tolist() == pytest.approx(slopes[range(36), top.indices[:, 1]].tolist(), rel=1e-5)
+    assert table.falls_to[4:].tolist() == ((top.values[:, :1] - outputs) / slopes).nan_to_num(9).argmin(1).tolist()
+    assert (table.margin[:4] < 0).all()
+    assert table.falls_to[:4].isna().all()
+
+
+@pytest.mark.parametrize(("norm", "scale"), [("linf", 1), ("l2", 108**0.5 / 2)])
+def test_a_more_robust_model_gets_a_better_report_and_a_comparison_says_by_how_much(norm, scale, tmp_path):
+    weak, strong = linear(), linear()
+    strong[1].bias.data[0] += 1  # further from the boundary, for the images of class 0
+    images = grey_images(80)[weak(grey_images(80)).argmax(1) == 0]
+    both = advlib.audit({"weak": weak, "<b>strong": strong}, images, norm=norm)
+    exact = [linear_distance(model, images, norm) for model in (weak, strong)]
+    for report, distances in zip(both.reports.values(), exact, strict=True):
+        assert report.table.attackable.tolist() == (distances < scale * 1.54 / 255).tolist()
+        assert report.table.robust.tolist() == (distances > scale * 5.1 / 255).tolist()
+    gaps = [
+        100 * ((exact[1] > eps).double() - (exact[0] > eps).double()).mean().item() for eps in both.differences().eps
+    ]
+    assert both.differences()["difference %"].tolist() == pytest.approx(gaps)
+    assert both.differences()["difference %_low"].max() > 0
+    assert both.most_different().index.tolist() == exact[0].argsort()[:8].tolist()
+    assert "<b>strong" not in both.save(tmp_path).read_text(encoding="utf-8")
+    assert len(pd.read_csv(tmp_path / "samples.csv")) == 2 * len(images)
+
+
+def test_exported_files_fool_the_model_when_read_back(tmp_path):
+    model, images = linear(3), (IMAGES * 255).round() / 255
+    report = advlib.audit(model, images, export=tmp_path / "out")
+    table, read = report.table, ImageFiles.of([tmp_path / "out" / name for name in report.table.file])[:]
+    assert (model(read).argmax(1).numpy() != table.prediction).all()
+    assert table.file_distance.tolist() == pytest.approx((read - images).abs().amax((1, 2, 3)).tolist())
+    assert table.file_distance.between(0.99 * table.distance, table.distance + 2 / 255).all()
+    assert 0 < report.checks["lost_by_rounding"] < 40
+    with pytest.raises(InputError, match="never overwrites"):
+        advlib.audit(model, images, export=tmp_path / "out")
+
 
 def test_siblings_that_follow_the_model_see_features_and_blind_ones_bugs():
     def ignoring_small_changes(x):
@@ -48,10 +89,7 @@ def test_siblings_that_follow_the_model_see_features_and_blind_ones_bugs():
 
     options = {"eps": 0.02, "attackable": 0}
     follower = advlib.audit(linear(3), IMAGES, ensemble=[sibling(0.01)], **options).table
-    with pytest.warns(UserWarning, match="gradient was zero"):
-        blind = advlib.audit(
-            linear(3), IMAGES, ensemble=[Wrapped(sibling(0.01), ignoring_small_changes)], eps=0.02
-        ).table
+    blind = advlib.audit(linear(3), IMAGES, ensemble=[Wrapped(sibling(0.01), ignoring_small_changes)], **options).table
     assert (set(follower.kind.dropna()), set(blind.kind.dropna())) == ({"feature"}, {"bug"})
 
 
@@ -64,11 +102,11 @@ def test_a_class_without_reference_images_is_counted_not_fatal():
     assert f"for 0 images whose prediction did not change, and for {touched.sum()} where" in report.summary()[-1]
 
 
-def test_masked_gradients_are_flagged():
-    with pytest.warns(UserWarning, match="zero for 40 of 40"):
-        report = advlib.audit(Wrapped(linear(3), before=torch.Tensor.detach), IMAGES)
+def test_masked_gradients_are_flagged_and_the_search_goes_on_without_them():
+    report = advlib.audit(Wrapped(linear(3), before=torch.Tensor.detach), IMAGES)
+    assert "went on without gradients for 40 of 40" in str(report)
     assert "gradients may be masked" in report._repr_html_()
-    assert np.isinf(report.table.distance).all()
+    assert (report.table.distance / linear_distance(linear(3), IMAGES, "linf").numpy()).median() < 1.1
 
 
 def test_pictures_are_judged_again_after_rounding():
@@ -143,6 +181,8 @@ def test_the_command_gives_one_answer_for_a_folder_an_npz_and_a_named_set(projec
         (["nets:net", "digits", "--weights", ""], "no weights file"),
         (["nets:net", "fotos"], "no data at fotos"),
         (["nets:net", "classes.txt"], "not an .npz file"),
+        (["nets:net", "digits", "--labels", "classes.txt"], "goes with a folder"),
+        (["nets:net", "digits", "--compare", "1.pt", "--compare", "1.pt"], "one model twice"),
         (["nets:net", "digits", "--eps", "much"], "write a number"),
         (["nets:net", "digits", "--sibling", "3.pt"], "no weights file 3.pt"),
         (["nets:net", "digits", "--weights", "0.pt", "--sibling", "0.pt"], "is in the ensemble"),
@@ -157,6 +197,15 @@ def test_the_command_names_bad_input_in_one_line(project, arguments, message, ca
 def audited(*arguments):
     assert main(["audit", *arguments, "--out", "out"]) == 0
     return pd.read_csv("out/samples.csv")
+
+
+def test_the_command_compares_models_on_labels_from_a_spreadsheet(project, digits):
+    rows = [f"{row:02}.png;{label}" for row, label in enumerate(digits[1][:20].tolist())]
+    Path("labels.csv").write_text("\r\n".join(["My digits;", ";", "File;Class", *rows, ";"]), encoding="utf-8-sig")
+    table = audited("nets:net", "photos", "--weights=0.pt", "--compare=1.pt", "--labels=labels.csv", "--export")
+    assert table.model.tolist() == ["0.pt"] * 20 + ["1.pt"] * 20
+    assert table.label.tolist() == [digits[1][int(name[-6:-4])] for name in table.name]
+    assert len(list(Path("out/adversarial").glob("[12]/*.png"))) == table.file.count() > 30
 
 
 def test_the_report_says_when_weights_are_averaged_ones(project, digit_models, digits, capsys):

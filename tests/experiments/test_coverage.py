@@ -7,7 +7,7 @@ from scipy.stats import norm
 
 from advlib.attackability import best_f1
 from advlib.experiments import intervals
-from advlib.experiments.intervals import bootstrap, over_seeds, percent, percent_below
+from advlib.experiments.intervals import bootstrap, over_seeds, paired_percent, percent, percent_below
 from advlib.experiments.margins import at_equal_margin, gap_within_bins
 from advlib.tables import f1_advantage, spearman
 
@@ -36,6 +36,14 @@ def is_about_95(share):
 @pytest.mark.parametrize(("share", "n"), [(0.5, 30), (0.05, 300)])
 def test_a_share(share, n):
     assert is_about_95(coverage(lambda random: percent(random.random(n) < share), 100 * share))
+
+
+def test_a_paired_difference_of_shares():
+    def experiment(random):
+        luck = random.random(100)
+        return paired_percent(luck < 0.55, (luck > 0.03) & (luck < 0.5))
+
+    assert is_about_95(coverage(experiment, 8))
 
 
 def test_a_mean_over_three_seeds():

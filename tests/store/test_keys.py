@@ -274,7 +274,7 @@ def test_an_edit_to_advlib_changes_the_keys_that_rest_on_it_and_no_others(edited
 
 def test_comments_messages_plots_and_new_entries_in_advlib_cost_nothing(edited):
     assert not edited(
-        ("training/loop.py", "    optimiser = torch", "    # a remark\n\n    optimiser = torch"),
+        ("training/loop.py", "    optimiser = ", "    # a remark\n\n    optimiser = "),
         ("training/loop.py", "bit for bit.", "exactly."),
         ("training/loop.py", "lower learning_rate.", "try a lower learning_rate."),
         ("display/plots.py", 'GREY = "0.45"', 'GREY = "0.5"'),

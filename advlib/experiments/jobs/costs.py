@@ -17,7 +17,7 @@ SIZES = {"digits": (1297, 500), "cifar10": (50_000, 10_000), "cifar100": (50_000
 # What each kind of pass over an image costs, in training steps.
 GRADIENT, FORWARD = 0.7, 0.35
 # About how many gradients a search takes per image, where its options do not say.
-SEARCH_GRADIENTS = {"auto": 20, "fgsm": 6, "pgd": 50, "bim": 50, "jsma": 40}
+SEARCH_GRADIENTS = {"auto": 28, "fgsm": 6, "pgd": 50, "bim": 50, "jsma": 40}
 TRIFLE = Cost(0.05, 2**15)
 
 

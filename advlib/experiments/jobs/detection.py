@@ -61,6 +61,10 @@ class Distances(Table):
 
         return work.in_chunks(len(images), search)
 
+    def key_fields(self) -> dict[str, Any]:
+        """Only "auto" has changed its results since the first release, so it has a version of its own."""
+        return super().key_fields() | ({"search": 2} if self.method == "auto" else {})
+
     def in_words(self) -> str:
         return f"{self.method} distances of {self.data.in_words()} for {self.model.in_words()}"
 

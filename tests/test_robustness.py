@@ -1,0 +1,116 @@
+import copy
+
+import pytest
+import torch
+from helpers import Wrapped, grey_images, linear, linear_distance
+from torch import nn
+
+import advlib
+from advlib import InputError
+from advlib.attacks import gradient_free
+from advlib.attacks.descent import length
+from advlib.experiments.intervals import percent
+
+NORMS = ["linf", "l2"]
+
+
+def assert_verified(curve, model, images, labels):
+    """Whatever the table counts as broken is a valid image within the budget that the model gets wrong."""
+    found = curve.result.images
+    assert found.dtype == torch.float32
+    assert 0 <= found.min() <= found.max() <= 1
+    wrong, sizes = model(found).argmax(1) != labels, length(found.double() - images, curve.norm)
+    for row in curve.table.itertuples():
+        assert row.accuracy == pytest.approx(100 * (~(wrong & (sizes <= row.eps))).double().mean().item())
+
+
+@pytest.mark.parametrize("norm", NORMS)
+@pytest.mark.parametrize("classes", [2, 10, 1000])
+def test_a_linear_model_gives_the_exact_curve(norm, classes):
+    model, images = linear(classes, seed=1), grey_images(40)
+    labels, exact = model(images).argmax(1), linear_distance(model, images, norm).sort().values
+    budgets = [((exact[rank - 1] + exact[rank]) / 2).item() for rank in (30, 10, 20)]
+    curve = advlib.robust_accuracy(model, images, labels, eps=budgets, norm=norm)
+    assert curve.table.columns.tolist() == ["eps", "accuracy", "accuracy_low", "accuracy_high", "n"]
+    assert (curve.table.eps.tolist(), curve.table.accuracy.tolist()) == (sorted(budgets), [75, 50, 25])
+    assert curve.table.iloc[0, 1:].tolist() == pytest.approx(percent([True] * 30 + [False] * 10))
+    assert not curve.gradient_free.any()
+    assert_verified(curve, model, images, labels)
+
+
+def test_no_budget_is_the_clean_accuracy_and_no_image_has_none():
+    model, images = linear(), grey_images()
+    labels = model(images).argmax(1)
+    labels[:3] = 1 - labels[:3]
+    for eps, expected in ((0, [75]), ([0, 1], [75, 0])):
+        assert advlib.robust_accuracy(model, images, labels, eps=eps).table.accuracy.tolist() == expected
+    assert advlib.robust_accuracy(model, images[:0], eps=0.1).table.accuracy.isna().all()
+
+
+@pytest.mark.parametrize(("norm", "budgets"), [("linf", [0.04, 0.07, 0.1]), ("l2", [0.5, 0.8, 1.1])])
+def test_on_a_cnn_it_is_as_strong_as_pgd_and_the_batch_size_is_a_limit(digit_models, digits, norm, budgets):
+    model, (images, labels), sizes = copy.deepcopy(digit_models[0]), (each[:60] for each in digits), []
+    curve = advlib.robust_accuracy(model, images, labels, eps=budgets, norm=norm)
+    assert_verified(curve, model, images, labels)
+    assert not curve.gradient_free.any()
+    for eps in budgets:
+        fooled = advlib.pgd(model, images, labels, eps=eps, norm=norm, steps=30).success
+        assert (curve.result.distance[fooled] <= eps).all()
+
+    model.register_forward_pre_hook(lambda _, inputs: sizes.append(len(inputs[0])))
+    assert advlib.robust_accuracy(model, images, labels, eps=budgets, norm=norm, batch_size=25).table.equals(
+        curve.table
+    )
+    assert max(sizes) == 25
+
+
+def rounded(values, step):
+    return (values / step).round() * step
+
+
+def quantised(model):
+    """Every ReLU's output is rounded to sixteenths."""
+    model = copy.deepcopy(model)
+    for layer in model.modules():
+        if isinstance(layer, nn.ReLU):
+            layer.register_forward_hook(lambda _, __, output: rounded(output, 1 / 16))
+    return model
+
+
+MASKS = {
+    "quantised": quantised,
+    "rounded inputs": lambda model: Wrapped(model, before=lambda x: rounded(x, 1 / 255)),
+    "saturated": lambda model: Wrapped(model, after=lambda z: (40 * (z - z.amax(1, keepdim=True))).exp() * 9),
+    "shattered": lambda model: Wrapped(model, before=lambda x: x + 1e-3 * (1e5 * x).sin()),
+}
+
+
+@pytest.mark.parametrize("mask", MASKS)
+@pytest.mark.parametrize(("norm", "eps"), [("linf", 0.18), ("l2", 2.2)])
+def test_masked_gradients_do_not_pass_for_robustness(digit_models, digits, mask, norm, eps, monkeypatch):
+    """None of these makes the network any more robust, and without them it has no accuracy at this budget."""
+    monkeypatch.setattr(gradient_free, "QUERIES", 1000)
+    images, labels = (each[:12] for each in digits)
+    assert advlib.robust_accuracy(digit_models[0], images, labels, eps=eps / 1.3, norm=norm).table.accuracy[0] < 20
+    model = MASKS[mask](digit_models[0])
+    curve = advlib.robust_accuracy(model, images, labels, eps=eps, norm=norm)
+    assert curve.table.accuracy[0] < 20
+    if mask != "shattered":  # whose gradients may still get there
+        assert f"so {int(curve.gradient_free.sum())} images were searched without" in repr(curve)
+    assert_verified(curve, model, images, labels)
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"eps": 8}, "did you mean 8/255"),
+        ({"eps": [0.1, -1]}, "negative"),
+        ({"eps": []}, "eps is empty"),
+        ({"eps": "8/255"}, "must be a tensor or an array of numbers"),
+        ({"eps": 0.1, "norm": "Linf"}, "did you mean 'linf'"),
+        ({"eps": 0.1, "labels": [0]}, "one class index for each"),
+    ],
+)
+def test_bad_input_is_named(options, message):
+    with pytest.raises(InputError, match=message):
+        advlib.robust_accuracy(linear(), grey_images(), **options)
