@@ -3,6 +3,7 @@
 A kernel for each notebook would spend far longer on importing libraries.
 """
 
+import atexit
 import sys
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import chdir, contextmanager
@@ -44,6 +45,7 @@ def _shell(folder: Path) -> Iterator[InteractiveShell]:
         yield shell
     finally:
         shell.cleanup()
+        atexit.unregister(shell.atexit_operations)  # which would collect all garbage again for every notebook
         _Shell.clear_instance()
         for name in set(sys.modules) - known:  # the next notebook may have other modules of these names beside it
             file = getattr(sys.modules[name], "__dict__", {}).get("__file__") or ""
