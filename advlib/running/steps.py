@@ -179,9 +179,16 @@ def _stand_in(step: Step, reason: str) -> NotebookNode:
 def _claims_in(notebook: NotebookNode) -> dict[str, str]:
     """The id and the statement of each `Claim` that the cells tagged "rule" spell out."""
     claims = {}
-    for cell in notebook.cells:
-        for node in ast.walk(ast.parse(cell.source)) if has_tag(cell, "rule") else ():
+    trees = [ast.parse(cell.source) for cell in notebook.cells if has_tag(cell, "rule")]
+    for rule in (part for tree in trees for part in tree.body):
+        texts = {}  # that the rule has put in variables
+        for node in ast.walk(rule):
             match node:
+                case ast.Assign(targets=[ast.Name(id=variable)], value=ast.Constant(value=text)):
+                    texts[variable] = str(text)
                 case ast.Call(func=ast.Name(id="Claim"), args=[ast.Constant(value=name), statement, *_]):
-                    claims[str(name)] = str(statement.value) if isinstance(statement, ast.Constant) else ""
+                    is_literal = isinstance(statement, ast.Constant)
+                    claims[str(name)] = (
+                        ast.literal_eval(statement) if is_literal else texts.get(ast.unparse(statement), "")
+                    )
     return claims

@@ -16,7 +16,7 @@ from advlib.experiments.intervals import Estimate, bootstrap, by_seed, differenc
 from advlib.experiments.margins import at_equal_margin, gap_within_bins
 from advlib.experiments.project import HOME
 from advlib.running.cells import has_tag
-from advlib.running.steps import read_notebook
+from advlib.running.steps import _claims_in, read_notebook
 from advlib.tables import composition_table, controls_table, partial_spearman, spearman
 
 N = 200
@@ -197,6 +197,12 @@ def test_a_margin_that_explains_everything_leaves_no_gap():
     )
     for js_delta in (1.0 * (rows.margin > 4), 1.0, np.nan):  # no overlap, no bug, no changed sample
         assert rules(12).bugs_are_sharper(rows.assign(js_delta=js_delta, margin_drop=1.0)).verdict == "not testable"
+
+
+@pytest.mark.parametrize(("number", "judged"), [(10, [a1]), (12, [a4, a5, a6]), (13, [a7, a8]), (14, [a9])])
+def test_a_skipped_notebook_still_states_its_claims(number, judged):
+    notebook = read_notebook(next(HOME.glob(f"notebooks/{number}_*.ipynb")))
+    assert _claims_in(notebook) == {claim.id: claim.statement for claim in (rule(1) for rule in judged)}
 
 
 def test_a_missing_interval_decides_nothing():
