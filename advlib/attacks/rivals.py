@@ -26,7 +26,8 @@ class Rivals:
 
 def rank_rivals(search: Search) -> Rivals:
     task = search.task
-    classes, gaps, gradients = rival_gaps(task, search.guide)
+    classes, gaps, one_by_one = rival_gaps(task, search.guide)
+    gradients = torch.stack(list(one_by_one), 1)
     slopes = torch.stack([length(movable(each, task.images), DUAL[search.norm]) for each in gradients.unbind(1)], 1)
     distances = (gaps / slopes).nan_to_num(torch.inf, posinf=torch.inf)
     nearest, first = distances.min(1)

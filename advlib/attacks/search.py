@@ -1,6 +1,6 @@
 """What the attacks that minimise a distance share: the best point so far, and a linear view of the model."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from functools import cached_property
 
 import torch
@@ -116,20 +116,19 @@ def run_search(
     return run_attack(solve, model, images, labels, targets=targets, norm=norm, batch_size=batch_size, members=members)
 
 
-def rival_gaps(task: Task, guide: TensorMap) -> tuple[Tensor, Tensor, Tensor]:
+def rival_gaps(task: Task, guide: TensorMap) -> tuple[Tensor, Tensor, Iterator[Tensor]]:
     """Each image's strongest other classes, by how much they trail when clean, and their leads' gradients."""
     x = task.images.clone().requires_grad_()
     logits = guide(x)
     rivals = without(logits, task.anchor).topk(min(RIVALS, logits.shape[1] - 1)).indices
     leads = logits.gather(1, rivals) - pick(logits, task.anchor)[:, None]
-    gradients = torch.stack([task.gradient(lead, x, keep_graph=True) for lead in leads.T], 1)
-    return rivals, -leads.detach(), gradients
+    return rivals, -leads.detach(), (task.gradient(lead, x, keep_graph=True) for lead in leads.T)
 
 
 def class_slopes(search: Search) -> Tensor:
     """How fast each class's logit gap can change, per unit of distance from the clean image."""
     rivals, _, gradients = rival_gaps(search.task, search.guide)
-    measured = length(gradients.flatten(0, 1), DUAL[search.norm]).view_as(rivals)
+    measured = torch.stack([length(each, DUAL[search.norm]) for each in gradients], 1)
     slopes = measured.mean(1, keepdim=True).expand_as(search.clean_logits).scatter(1, rivals, measured)
     return slopes.where(slopes > 0, 1)
 

@@ -68,7 +68,8 @@ def test_compiled_training_and_attacks_agree_with_plain_ones(tuned, monkeypatch,
     model = advlib.build_model("tiny_plain", channels=1, device=device)
     advlib.train(model, images, labels, epochs=8, batch_size=50, sam_radius=0.05)
     compiled = advlib.min_perturbation(model, images[:100]).distance
-    assert graphs["unique_graphs"] == before + 2  # one for training, and one for every batch of the search
+    # One for training, and one for each power of two from 128 to 1,024 that the search's rivals come to.
+    assert 2 <= graphs["unique_graphs"] - before <= 5
 
     monkeypatch.setenv("ADVLIB_TUNED", "0")
     assert (advlib.logits(model, images).argmax(1) == labels).float().mean() > 0.9

@@ -218,7 +218,7 @@ def test_the_paper_profile_on_small_files_in_the_real_formats(tmp_path):
     assert run("10", "12", "13", "14", "--profile", "paper", changes=[*TINY, *smaller, "dataset=svhn"]) == 0
 
     out = tmp_path / "papermill_runs/paper"
-    assert {path.stem for path in out.glob("tables/A*")} == {"A2", "A3", "A10", "A11"}
+    assert {path.stem for path in out.glob("tables/A*") if "controls" not in path.stem} == {"A2", "A3", "A10", "A11"}
     assert {path.stem for path in out.rglob("figures/A*")} == {"A2", "A3", "A8", "A9"}
     on_svhn_alone = tmp_path / "papermill_runs/paper-2"
     assert {path.stem for path in on_svhn_alone.glob("tables/A*")} >= {"A12", "A13"}
