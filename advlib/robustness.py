@@ -8,7 +8,7 @@ import pandas as pd
 import torch
 from torch import Tensor, nn
 
-from advlib.attacks.descent import check_norm, per_image, steepest
+from advlib.attacks.descent import check_norm, per_image, steepest, unit_noise
 from advlib.attacks.gradient_free import looks_masked, search_without_gradients
 from advlib.attacks.newton import TUNING, Limits, is_inside
 from advlib.attacks.rivals import LIKELY, SLACK, follow_rivals, rank_rivals
@@ -19,10 +19,11 @@ from advlib.errors import InputError
 from advlib.experiments.intervals import percent
 from advlib.units import as_budget, with_interval
 
-# An image that seems within CLOSE times a budget meets its POSSIBLE rivals too. Any within VERY_CLOSE gets LONG steps.
+# An image that seems within CLOSE times a budget meets its POSSIBLE rivals too.
 CLOSE, POSSIBLE = 1.3, 2.5
 FIRST_HOPE, SECOND_HOPE = 3.0, 1.5  # see `Limits`
-VERY_CLOSE, LONG = 1.08, 100
+# Then thorough searches, as (within how many times the budget, steps, noise in the first direction).
+LAST_TRIES = [(1.08, 40, 0), (1.025, 100, 3)]
 
 
 @dataclass(frozen=True)
@@ -61,7 +62,7 @@ def robust_accuracy(
     """The share of `images` that keep their `labels` under every perturbation found within each budget in `eps`.
 
     It is an upper bound. An image's search ends once it is inside the smallest budget, and goes no further out than the
-    largest. Where gradients look masked, a search without them goes on, from `seed`.
+    largest. Where gradients look masked, a search without them goes on. `seed` fixes that search and the restarts.
     `model`, `norm` and `batch_size` are as in `pgd`.
     """
     images = check_images(images)
@@ -108,8 +109,11 @@ def _break_within(search: Search, radii: Tensor, seed: int) -> Tensor:
         is_close = nearest <= CLOSE * goals(part)[:, None]
         follow_rivals(part, rivals, is_close & runners_up, Limits(steps, goals(part), floor, hope=SECOND_HOPE))
 
-        is_very_close = rivals.reach <= VERY_CLOSE * goals(part)[:, None]
-        follow_rivals(part, rivals, is_very_close, Limits(LONG, goals(part), floor, hurry=False))
+        for within, steps, noise in LAST_TRIES:
+            is_very_close = rivals.reach <= within * goals(part)[:, None]
+            if noise and is_very_close.any():
+                rivals.gradients *= 1 + noise * unit_noise(part.task.images, part.task.rows, "linf", seed)[:, None]
+            follow_rivals(part, rivals, is_very_close, Limits(steps, goals(part), floor, thorough=True))
 
     one_step = steepest(search.clean_gradient, search.norm)
     search.offer(search.task.images.addcmul(one_step, per_image(radii[:1])).clamp_(0, 1))

@@ -14,7 +14,7 @@ from torch import nn
 
 from advlib._engine.devices import pick_device
 from advlib.experiments import SetupA
-from advlib.experiments.jobs import Fit, Images
+from advlib.experiments.jobs import Fit, FitOwn, Images
 from advlib.experiments.profile_files import load_profiles
 from advlib.models.loading import load_model
 from advlib.models.preprocessing import Normalised
@@ -41,6 +41,10 @@ def timed(work: Callable[[], Any]) -> float:
     return race({"": lambda: work() is None})[""][0]  # drops each result, which would count towards peak memory
 
 
+def published_resnet32() -> nn.Module:
+    return load_model("published/resnet32").model
+
+
 def network(name: str) -> nn.Module:
     """None of these but resnet20 took part in tuning the search."""
     if name in ("resnet20", "resnet32"):
@@ -54,7 +58,9 @@ def network(name: str) -> nn.Module:
         return Normalised(layers, tuned.mean.flatten().tolist(), tuned.std.flatten().tolist()).to(DEVICE).eval()
     hardened = Recipe(epochs=4, adversary={"eps": 4 / 255, "steps": 2, "relative_step": 0.625})  # type: ignore[arg-type]
     plain = Recipe(epochs=8, augmentation={"shift": 4, "flip": True})  # type: ignore[arg-type]
+    tuning = hardened.changed(epochs=1, learning_rate=0.02)
     jobs = {
+        "resnet32_adversarial": FitOwn(Images("cifar10", "train", 12_000), published_resnet32, tuning, seed=0),
         "standard": Fit(Images("cifar10", "fit"), "small_residual", plain, seed=0),
         "adversarial": Fit(Images("cifar10", "train", 20_000), "small_pooled", hardened, seed=0),
         "resnet18": SetupA(load_profiles("gpu")[0]).networks()[0],

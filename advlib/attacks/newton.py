@@ -28,10 +28,11 @@ class Tuning(NamedTuple):
 
 
 TUNING = {"linf": Tuning(28, 4.0, 0.2, 0.3, 0.7, 0.3), "l2": Tuning(12, 2.3, 0.17, 0.15, 0.3, 0.6)}
+THOROUGH = {"first_step": 8.0, "last_step": 0.03, "momentum": 0.0}  # worth it with many steps
 TEMPERATURE = 0.27  # at first, as a share of the clean margin
 # An image whose estimate moves by only this share in a step goes through the schedule twice as fast, or faster still.
 SETTLED, HURRY = 4e-3, 2.5
-TINY, HUGE = 1e-20, 1e30
+TINY = 1e-20
 SMALLEST = 1e-7  # radius that can move a pixel
 
 
@@ -39,7 +40,7 @@ class Limits(NamedTuple):
     steps: int  # at most
     ceiling: Tensor  # each image's largest radius
     floor: float = SMALLEST  # the smallest radius; an image that is fooled there is done
-    hurry: bool = True  # whether an image ends early once its estimate settles
+    thorough: bool = False  # take the THOROUGH schedule, and all of it, even where an estimate settles
     slack: float = math.inf  # after n steps a search ends if it is 1 + slack / n times as far as its image's best
     hope: float = math.inf  # or 1 + hope / n times as far as its ceiling
 
@@ -82,12 +83,15 @@ class Estimates:
 
 def movable(vector: Tensor, x: Tensor) -> Tensor:
     """The vector without the parts that point out of the pixel range."""
-    return vector.clamp(x.ceil().mul_(-HUGE), (1 - x).ceil_().mul_(HUGE))
+    limit = torch.gt(vector, 0, out=torch.empty_like(vector))  # 1 or 0; floats are much faster here than masks
+    return limit.ne_(x).mul_(vector)
 
 
 def follow_boundary(search: Search, limits: Limits, rivals: Tensor | None = None) -> Estimates:
     """Towards where each image's class in `rivals` draws level with its label or, without those, its target leads."""
     task, norm, tuning, steps = search.task, search.norm, TUNING[search.norm], max(limits.steps, 2)
+    if limits.thorough:
+        tuning = tuning._replace(**THOROUGH)  # type: ignore[arg-type]
 
     def leads(logits: Tensor, span: slice) -> tuple[Tensor, Tensor]:
         """What the steps climb, and what has to pass 0."""
@@ -118,7 +122,8 @@ def follow_boundary(search: Search, limits: Limits, rivals: Tensor | None = None
         crossing=zeros,
     )
     estimates = Estimates(search, limits.ceiling)
-    _advance(state, task.images, search.clean_gradient, leads(search.clean_logits, slice(None))[1], norm, first=True)
+    _, clean_lead = leads(search.clean_logits, slice(None))
+    _advance(state, task.images, search.clean_gradient, clean_lead, norm, tuning, first=True)
 
     for step in range(1, steps):
         state.radius = state.radius.clamp_min(limits.floor).minimum(state.ceiling)
@@ -129,7 +134,7 @@ def follow_boundary(search: Search, limits: Limits, rivals: Tensor | None = None
         overshoot = lead / dot(gradient, state.velocity).clamp_min(TINY)
         before, state.crossing = state.crossing, state.radius - overshoot
         change = (state.crossing - before).abs() / state.crossing.abs()
-        haste = (SETTLED / change).nan_to_num(0).clamp_max(HURRY) if limits.hurry else 0
+        haste = 0 if limits.thorough else (SETTLED / change).nan_to_num(0).clamp_max(HURRY)
         state.clock = state.clock + (1 + haste) / (steps - 2 or 1)
         estimates.update(state, overshoot)
 
@@ -143,7 +148,7 @@ def follow_boundary(search: Search, limits: Limits, rivals: Tensor | None = None
                 state, task = state[going], task[going]
             else:
                 going = slice(None)
-        _advance(state, x[going], gradient[going], lead[going], norm, first=False)
+        _advance(state, x[going], gradient[going], lead[going], norm, tuning, first=False)
     return estimates
 
 
@@ -167,9 +172,10 @@ def is_inside(distance: Tensor, radius: float | Tensor) -> Tensor:
     return distance <= radius * (1 + 1e-6) + 1e-7
 
 
-def _advance(state: _State, x: Tensor, gradient: Tensor, lead: Tensor, norm: str, *, first: bool) -> None:
-    tuning = TUNING[norm]
-    pull = movable(gradient, state.images if norm == "linf" else x)
+def _advance(
+    state: _State, x: Tensor, gradient: Tensor, lead: Tensor, norm: str, tuning: Tuning, *, first: bool
+) -> None:
+    pull = movable(gradient, x)
     state.momentum = (pull / per_image(length(pull, DUAL[norm]) + TINY)).add_(state.momentum, alpha=tuning.momentum)
     size = per_image(cosine(tuning.first_step, tuning.last_step, state.clock.clamp_max(1)))
     state.direction = steepest(pull, norm) if first else _turned(state, x, size, norm)

@@ -21,7 +21,7 @@ class Rivals:
     classes: Tensor
     gradients: Tensor  # of each one's lead over the label, at the clean image
     remoteness: Tensor  # its distance by that gradient, as a multiple of the nearest one's
-    reach: Tensor  # its distance as estimated by following it, and infinity until then
+    reach: Tensor  # its distance at best, as estimated by following it, and infinity until then
 
 
 def rank_rivals(search: Search) -> Rivals:
@@ -46,8 +46,9 @@ def follow_rivals(search: Search, rivals: Rivals, chosen: Tensor, limits: Limits
     part.clean_gradient = rivals.gradients[rows, columns]
     estimates = follow_boundary(part, limits._replace(ceiling=limits.ceiling[rows]), rivals.classes[rows, columns])
     search.merge(rows, part)
-    rivals.reach[rows, columns] = estimates.score
+    scores = torch.full_like(rivals.reach, torch.inf).index_put_((rows, columns), estimates.score.nan_to_num())
+    rivals.reach = rivals.reach.minimum(scores)
 
     pairs = torch.zeros_like(rivals.classes).index_put_((rows, columns), torch.arange(len(rows), device=rows.device))
-    best = pick(pairs, rivals.reach.nan_to_num().where(chosen, torch.inf).argmin(1))
+    best = pick(pairs, scores.argmin(1))
     confirm(search, estimates.direction[best], estimates.crossing[best], limits, wanted=chosen.any(1))

@@ -11,6 +11,7 @@ from advlib.experiments import project
 from advlib.experiments.profile_paths import with_paths_from
 from advlib.experiments.profile_yaml import MAX_BYTES, MAX_DEPTH, parse_yaml
 from advlib.experiments.profiles import Profile
+from advlib.models import ARCHITECTURES
 from advlib.settings import as_list, surviving
 
 PAPERS = ["a", "b", "both", "either"]
@@ -73,6 +74,9 @@ def _nested(layer: Mapping[Any, Any], above: tuple[str, ...] = (), into: Layer |
 
 def _merge(base: Layer, layer: Layer) -> Layer:
     """Mappings merge and all else replaces. A change to `training` also replaces what `training_of` said before."""
+    if _names_own_network(layer) and isinstance(base.get("training"), dict):
+        # An inherited Muon would rescale pretrained filters, and needs convolutions with BatchNorm.
+        base = base | {"training": base["training"] | {"muon_rate": 0}}
     merged = surviving(base, layer)
     for name, value in layer.items():
         is_mapping = isinstance(value, dict) and isinstance(base.get(name), dict)
@@ -83,6 +87,11 @@ def _merge(base: Layer, layer: Layer) -> Layer:
         given = layer.get("training_of", {})
         merged["training_of"] = _merge(kept, given) if isinstance(given, dict) else given
     return merged
+
+
+def _names_own_network(layer: Layer) -> bool:
+    names = [name for key in ("architecture", "seen", "target") for name in as_list(layer.get(key) or [])]
+    return any(str(name) not in ARCHITECTURES for name in names)
 
 
 def _not_changed(settings: Any, changes: Layer) -> Any:

@@ -117,7 +117,7 @@ class PaperA(Settings):
     attacked_seeds: Annotated[Count, Field(le=21)] = 1
     steps: Count = 100
     relative_step: Positive = 0.1
-    untargeted_steps: Count = 100
+    untargeted_steps: Count = 100  # of the PGD that is shown beside `robust_accuracy`
     budgets: BudgetsByRecipe = BudgetsByRecipe()
     invariance_eps: Budget = 16 / 255
     sharpness_eps: Budget = 3 / 255

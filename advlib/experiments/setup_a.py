@@ -1,7 +1,6 @@
 """The jobs that paper A's notebooks share, with a profile's settings filled in. Nothing here computes."""
 
 from collections.abc import Callable
-from dataclasses import replace
 from typing import Any
 
 from advlib._engine.user_code import name_of, named_by
@@ -16,6 +15,7 @@ from advlib.experiments.jobs import (
     Matched,
     Network,
     OwnImages,
+    Robustness,
 )
 from advlib.experiments.profiles import Profile
 from advlib.experiments.setups import NetworksLacking, Setup
@@ -112,11 +112,9 @@ class SetupA(Setup):
         }
         return Attack(model=model, eps=eps, **values | changes)
 
-    def untargeted(self, attack: Attack) -> Attack:
-        """The untargeted form of an `attack`, which only scores accuracy."""
-        steps = self.settings.untargeted_steps
-        step_size = attack.eps * max(self.settings.relative_step, 2.5 / steps)
-        return replace(attack, goal="untargeted", steps=steps, step_size=step_size, ensemble=(), keep_images=False)
+    def untargeted(self, attack: Attack) -> Robustness:
+        """What `robust_accuracy` leaves standing of an `attack`'s network and images, within the same budget."""
+        return Robustness(attack.model, attack.data, attack.eps, attack.norm, attack.seed)
 
     def controls(self, composition: Composition) -> Controls:
         """The controls for a `composition`, whose ensemble is brought to 90% confidence on the validation images."""

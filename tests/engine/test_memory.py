@@ -36,6 +36,11 @@ def test_memory_is_flat_in_steps_and_beyond_inputs_and_results_in_images(call):
     assert peak_mb(call.format(10), 3400) < base + 60 + 2 * 3060 * MB_PER_IMAGE
 
 
+def test_the_memory_of_robust_accuracy_follows_the_batch():
+    call = "advlib.robust_accuracy(model, images, eps=0.002, batch_size=64)"
+    assert peak_mb(call, 1280) < peak_mb(call, 128) + 60 + 2 * 1152 * MB_PER_IMAGE
+
+
 def test_jsma_with_100_classes_stays_under_4_gb():
     assert peak_mb("assert advlib.jsma(model, images, max_fraction=0.02).images.shape == images.shape", 340) < 4000
 

@@ -167,6 +167,16 @@ def test_outcome(get):
     assert get(jobs.Outcome(ATTACK)).to_dict("list") == expected
 
 
+@pytest.mark.parametrize(
+    ("eps", "norm", "expected"),
+    [(0.04, "linf", [1, 1, 0, 0]), (0.06, "linf", [0, 1, 1, 0]), (0.06, "l2", [1, 1, 0, 0]), (0.3, "l2", [0, 0, 1, 0])],
+)
+def test_robustness(get, eps, norm, expected):
+    """The boundary is half of |x − y| away in L∞, and 1/√2 of it in L2."""
+    table = get(jobs.Robustness(LINE, DATA, eps, norm, seed=0))
+    assert table.to_dict("list") == {"label": [1, 1, 0, 1], "prediction": expected, "gradient_free": [False] * 4}
+
+
 def test_calibration(get):
     """A logit gap of 2 everywhere, and right three times in four: the gap should be ln 3."""
     result = get(jobs.Calibration([Line(((0, 0, 2),))], DATA))

@@ -95,6 +95,17 @@ def test_a_change_to_the_cosine_schedule_ends_the_inherited_milestones():
     assert {(recipe.schedule, recipe.milestones, recipe.decay) for recipe in recipes} == {("cosine", (), 0.1)}
 
 
+def test_a_network_of_the_users_does_not_inherit_muon(tmp_path):
+    (tmp_path / "nets.py").write_text("from torch import nn\ndef net():\n    return nn.LazyLinear(10)\n")
+    own = f"{tmp_path / 'nets.py'}:net"
+    changed = load(f"a.architecture={own}", "b.target=small_residual", profile="laptop")
+    assert (changed.a.training.muon_rate, changed.b.training.muon_rate) == (0, 0.08)
+    assert load(f"b.seen=[small_plain, {own}]", profile="laptop").b.training.muon_rate == 0
+    assert (
+        load(f"a={{architecture: {own}, training: {{muon_rate: 0.1}}}}", profile="laptop").a.training.muon_rate == 0.1
+    )
+
+
 def test_the_paper_profile_follows_the_data_set():
     cifar, svhn = load_profiles("paper", [], "a")
     assert (cifar.a.architecture, cifar.a.training.epochs, cifar.a.sam_radius) == ("resnet50", 200, 0.3)

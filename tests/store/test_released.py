@@ -42,7 +42,7 @@ def test_every_kind_of_job_has_the_key_that_it_had_in_the_first_release():
         ]
     )
     newer = {kind for kind in KINDS if kind.version > 1 or kind.__module__ == jobs.Given.__module__}
-    newer |= {jobs.Controls, jobs.ChosenRecipe}
+    newer |= {jobs.Controls, jobs.ChosenRecipe, jobs.Robustness}
     assert {type(node.job) for node in in_order(nodes)} == set(KINDS) - newer
     assert [node.key for node in nodes] == [
         "Moons-2a09b61443bcb585f953",

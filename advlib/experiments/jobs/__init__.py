@@ -15,6 +15,7 @@ from advlib.experiments.jobs.confidence import Controls
 from advlib.experiments.jobs.derived_sets import Matched, Relabelled, Resemblance
 from advlib.experiments.jobs.detection import Distances, FitDetector, Scores, Threshold
 from advlib.experiments.jobs.own import FitOwn, Given, OwnDistances, OwnImages
+from advlib.experiments.jobs.robustness import Robustness
 
 __all__ = [
     "ActiveTraining",
@@ -43,6 +44,7 @@ __all__ = [
     "Ranking",
     "Relabelled",
     "Resemblance",
+    "Robustness",
     "Scores",
     "Sharpness",
     "Table",
