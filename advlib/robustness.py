@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from advlib.attacks.descent import check_norm, per_image, steepest, unit_noise
+from advlib.attacks.fmn import shrink_norm
 from advlib.attacks.gradient_free import looks_masked, search_without_gradients
 from advlib.attacks.newton import TUNING, Limits, is_inside
 from advlib.attacks.rivals import LIKELY, SLACK, follow_rivals, rank_rivals
@@ -119,5 +120,6 @@ def _break_within(search: Search, radii: Tensor, seed: int) -> Tensor:
     search.offer(search.task.images.addcmul(one_step, per_image(radii[:1])).clamp_(0, 1))
     search.retry(goals(search) > 0, with_gradients)
     masked = looks_masked(search, goals(search) > 0, goals(search))
+    search.retry(masked, lambda part: shrink_norm(part, steps=100))  # beyond the budgets, gradients may work again
     search.retry(masked, lambda part: search_without_gradients(part, floor, seed))
     return masked

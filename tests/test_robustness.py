@@ -81,6 +81,29 @@ def test_a_pixel_that_has_left_the_end_of_its_range_can_come_back(flipped):
     assert advlib.min_perturbation(model, image).distance.item() < 0.12
 
 
+@pytest.mark.parametrize("fill", [-1e4, -1e9, torch.finfo().min, -torch.inf])
+def test_a_class_that_is_masked_out_changes_nothing(fill):
+    plain, images = linear(10, seed=1), grey_images(40)
+    model, exact = (
+        Wrapped(plain, after=lambda z: nn.functional.pad(z, (0, 1), value=fill)),
+        linear_distance(plain, images, "linf"),
+    )
+    assert advlib.robust_accuracy(model, images, eps=exact.quantile(0.5).item()).table.accuracy.tolist() == [50]
+    for attack in (advlib.min_perturbation, advlib.fmn):
+        assert (attack(model, images).distance / exact).median() == pytest.approx(1, abs=0.01)
+    assert advlib.audit(model, images, ensemble=[Wrapped(linear(10, seed=2), after=model.after)]).settings["siblings"]
+    with pytest.raises(InputError, match="different logits"):
+        advlib.logits(Wrapped(model, before=lambda x: x + 0.1 * torch.rand_like(x)), images)
+
+
+def test_the_search_without_gradients_goes_beyond_half_of_the_pixel_range():
+    def brightness(x):
+        return nn.functional.pad(rounded(x, 1 / 255).mean((1, 2, 3))[:, None] - 0.6, (1, 0))
+
+    curve = advlib.robust_accuracy(Wrapped(nn.Identity(), after=brightness), torch.zeros(2, 1, 4, 4), eps=[0.5, 0.7])
+    assert curve.table.accuracy.tolist() == [100, 0]
+
+
 def rounded(values, step):
     return (values / step).round() * step
 

@@ -5,16 +5,18 @@ ADVLIB_TUNED=0 turns it off. ADVLIB_TUNED=1 turns it on for any device, which is
 
 import os
 import sys
-from collections.abc import Callable
-from contextlib import AbstractContextManager, nullcontext
-from dataclasses import dataclass
-from functools import cache
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from dataclasses import dataclass, field
+from functools import cache, partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from advlib._engine.agreement import IN_FLOAT32, IN_HALF_PRECISION, agree, answer_of
 from advlib._engine.failures import explained
+from advlib._engine.state import left_as_it_was
 
 # Off until the GPU tests have shown that attacks lose no strength by it. Training uses it regardless.
 MIXED_PRECISION_ATTACKS = False
@@ -51,21 +53,51 @@ class TunedPath:
     pad_to: int = 0
     passes_expected: int = 0
     passes_made: int = 0
+    sound: dict[Any, bool] = field(default_factory=dict)  # whether each compiled form agrees with the plain one
 
     def __call__(self, call: Call, images: Tensor, *, mixed_precision: bool) -> Tensor:
         if not is_tuned(images.device):
             with explained(images):
                 return call(self.model, images)
-        count, batch = len(images), images
+        count, run = len(images), _in_mixed_precision if mixed_precision else _as_it_is
         self.passes_made += count
-        if max(self.passes_made, self.passes_expected) > COMPILE_AFTER:
-            call = _compiled(call)
-            padded = min(max(1 << (count - 1).bit_length(), 128), self.pad_to)
-            if padded > count:
-                batch = torch.cat([images, images.new_zeros(padded - count, *images.shape[1:])])
         with explained(images):
-            output = _in_mixed_precision(call, self.model, batch) if mixed_precision else call(self.model, batch)
-        return output[:count].to(images.dtype)
+            if max(self.passes_made, self.passes_expected) <= COMPILE_AFTER or not _can_compile(images.device):
+                return run(call, self.model, images).to(images.dtype)
+            padding = max(min(max(1 << (count - 1).bit_length(), 128), self.pad_to) - count, 0)
+            batch = torch.cat([images, images.new_zeros(padding, *images.shape[1:])]) if padding else images
+            # A compiled graph computes every gradient that could be asked for, and an attack needs only the images'.
+            with _frozen(self.model) if images.requires_grad else nullcontext():
+                if self._is_sound(run, call, batch):
+                    return run(_compiled(call), self.model, batch)[:count].to(images.dtype)
+            return run(call, self.model, images).to(images.dtype)
+
+    def _is_sound(self, run: Callable[..., Tensor], call: Call, batch: Tensor) -> bool:
+        form = run, call, self.model.training, batch.requires_grad
+        if form not in self.sound:
+            answers = []
+            for each in (call, _compiled(call)):
+                with left_as_it_was(self.model):
+                    answers.append(answer_of(partial(run, each, self.model), batch, list(self.model.parameters())))
+            is_rounded = run is _in_mixed_precision or batch.is_cuda  # where TF32 may be on
+            self.sound[form] = agree(answers[0], answers[1], IN_HALF_PRECISION if is_rounded else IN_FLOAT32)
+        return self.sound[form]
+
+
+@contextmanager
+def _frozen(model: nn.Module) -> Iterator[None]:
+    trainable = [weight for weight in model.parameters() if weight.requires_grad]
+    for weight in trainable:
+        weight.requires_grad = False
+    try:
+        yield
+    finally:
+        for weight in trainable:
+            weight.requires_grad = True
+
+
+def _as_it_is(call: Call, model: nn.Module, images: Tensor) -> Tensor:
+    return call(model, images)
 
 
 def _in_mixed_precision(call: Call, model: nn.Module, images: Tensor) -> Tensor:
@@ -87,7 +119,17 @@ def _again_in_float32(layer: nn.Module, inputs: tuple[Tensor, ...], _: Tensor) -
 
 
 @cache
+def _can_compile(device: torch.device) -> bool:
+    """Not without a compiler, as on most Windows machines. Torch would find that out again for every function."""
+    try:
+        torch.compile(lambda x: x.sin() + 1)(torch.ones(2, device=device))
+    except Exception:
+        return False
+    return True
+
+
+@cache
 def _compiled(call: Call) -> Call:
     """A model that cannot be compiled runs as it is. Graphs are shared between models of one architecture."""
-    compiled = torch.compile(call, dynamic=False)
+    compiled = torch.compile(call, dynamic=False, options={"fallback_random": True})  # so that dropout can be compared
     return torch._dynamo.config.patch(suppress_errors=True, recompile_limit=64)(compiled)

@@ -2,18 +2,21 @@
 
 import copy
 from collections import Counter
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, fx, nn
 from torch.nn.utils import fuse_conv_bn_eval
 
+from advlib._engine.agreement import agree, answer_of
+from advlib._engine.devices import without_tf32
 from advlib._engine.outputs import call_for_logits
 from advlib._engine.stem import Stem, is_stem
 
 
 def folded(model: nn.Module, probe: Tensor) -> nn.Module:
-    """The copy where it is the same function, and otherwise the model itself."""
+    """The copy where it gives the `probe` the same logits and gradients, and otherwise the model itself."""
     modules = list(model.modules())
     hooked = any(m._forward_hooks or m._forward_pre_hooks or m._backward_hooks for m in modules)
     if hooked or not any(type(module) is nn.BatchNorm2d for module in modules):
@@ -29,11 +32,12 @@ def folded(model: nn.Module, probe: Tensor) -> nn.Module:
             layer.requires_grad_(False)
             twin.set_submodule(convolution, Stem(layer) if is_stem(layer) else layer)
         twin.requires_grad_(False).to(memory_format=torch.channels_last)
-        with torch.no_grad():
-            expected, actual = call_for_logits(model, probe), call_for_logits(twin, probe)
+        with torch.enable_grad(), without_tf32(probe.device):
+            x = probe.detach().requires_grad_()
+            expected, actual = (answer_of(partial(call_for_logits, each), x) for each in (model, twin))
     except Exception:  # the user's code cannot be copied, traced, or run channels-last
         return model
-    return twin if (actual - expected).abs().max() <= 1e-4 * expected.abs().max() else model
+    return twin if agree(expected, actual) else model
 
 
 def _convolutions(model: nn.Module) -> dict[str, str | None]:

@@ -6,17 +6,16 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from functools import cached_property
 from itertools import chain
-from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 
 from advlib._engine import acceleration
-from advlib._engine.devices import default_batch_size, is_out_of_memory, keep_freed_memory
+from advlib._engine.devices import default_batch_size, is_out_of_memory, keep_freed_memory, without_tf32
 from advlib._engine.failures import ANY_BATCH, explained
 from advlib._engine.folding import folded
-from advlib._engine.outputs import call_for_features, call_for_logits, watching
+from advlib._engine.outputs import call_for_features, call_for_logits, same_logits, watching
 from advlib._engine.progress import progress
 from advlib._engine.seeds import seeded
 from advlib._engine.state import Snapshot, global_streams, holds_generator, left_as_it_was
@@ -26,11 +25,20 @@ from advlib.errors import InputError
 REPEATS = 100  # passes over which a model that draws random numbers must give the same logits
 
 
+class Unchanging(nn.Module):
+    """Marks a `model` that many calls will get while its weights stay the same, so that they share its fast copy."""
+
+    def __init__(self, model: nn.Module) -> None:
+        super().__init__()
+        self.model = model
+        self.fast_copies: list[nn.Module] = []
+
+
 class Prepared:
     """A model that is ready to run. Made by `prepared`."""
 
-    def __init__(self, model: nn.Module, images: Tensor, batch_size: int | None, snapshot: Snapshot) -> None:
-        model = acceleration.uncompiled(model)
+    def __init__(self, given: Unchanging, images: Tensor, batch_size: int | None, snapshot: Snapshot) -> None:
+        model, self._fast_copies = acceleration.uncompiled(given.model), given.fast_copies
         tensors = chain(model.parameters(), model.buffers())
         weights = [tensor for tensor in tensors if not is_lazy(tensor) and tensor.is_floating_point()]
         like = weights[0] if weights else images
@@ -53,9 +61,11 @@ class Prepared:
                 self.module(self.place(self._probe))
         return default_batch_size(max(widths), self.device)
 
-    @cached_property
+    @property
     def fast(self) -> nn.Module:
-        return folded(self.module, self.place(self._probe))
+        if not self._fast_copies:
+            self._fast_copies.append(folded(self.module, self.place(self._probe)))
+        return self._fast_copies[0]
 
     @cached_property
     def tuned(self) -> acceleration.TunedPath:
@@ -116,13 +126,13 @@ class Prepared:
     def check_repeatable(self, repeats: int = 1) -> None:
         """Other images come in between, which shows up a model that adapts to what it has seen."""
         with explained(self._probe, ANY_BATCH):
-            first = self.apply(call_for_logits, self._probe).nan_to_num(neginf=0)
+            first = self.apply(call_for_logits, self._probe)
             changed = self._snapshot.changed()
             if changed:
                 self.apply(call_for_logits, torch.zeros_like(self._probe))
                 self.apply(call_for_logits, torch.ones_like(self._probe))
-            again = (self.apply(call_for_logits, self._probe).nan_to_num(neginf=0) for _ in range(repeats))
-            differs = any((first - each).abs().max() > 1e-4 * first.abs().max() for each in again)
+            again = (self.apply(call_for_logits, self._probe) for _ in range(repeats))
+            differs = not all(same_logits(first, each, 1e-4) for each in again)
         if differs and changed:
             raise InputError(
                 f"The model changes its own {changed[0]} as it runs, so its answers drift; freeze it in eval mode, "
@@ -178,22 +188,6 @@ def _switch(model: nn.Module, training: bool) -> None:
 
 
 @contextmanager
-def without_tf32(device: torch.device) -> Iterator[None]:
-    """cuDNN rounds float32 convolutions to 10 bits by default, which would make a verdict depend on its batch."""
-    if device.type != "cuda":
-        yield
-        return
-    cudnn: Any = torch.backends.cudnn
-    before = cudnn.conv.fp32_precision, cudnn.rnn.fp32_precision
-    cudnn.allow_tf32 = False  # the old switch keeps the new ones in step; the reverse makes it unreadable
-    try:
-        yield
-    finally:
-        cudnn.allow_tf32 = before[0] == "tf32"
-        cudnn.conv.fp32_precision, cudnn.rnn.fp32_precision = before
-
-
-@contextmanager
 def prepared(model: nn.Module, images: Tensor, batch_size: int | None = None) -> Iterator[Prepared]:
     """Inside the block gradients work and autocast is off, whatever mode the caller is in."""
     if not isinstance(model, nn.Module):
@@ -201,13 +195,14 @@ def prepared(model: nn.Module, images: Tensor, batch_size: int | None = None) ->
     if batch_size is not None:
         check_whole(1, batch_size=batch_size)
     keep_freed_memory()
+    given = model if isinstance(model, Unchanging) else Unchanging(model)
     with (
         torch.inference_mode(False),
         torch.enable_grad(),
-        left_as_it_was(model) as snapshot,
-        in_mode(model, training=False),
+        left_as_it_was(given.model) as snapshot,
+        in_mode(given.model, training=False),
     ):
-        ready = Prepared(model, images, batch_size, snapshot)
+        ready = Prepared(given, images, batch_size, snapshot)
         with torch.autocast(ready.device.type, enabled=False):
             yield ready
 

@@ -38,6 +38,19 @@ def call_for_logits(model: nn.Module, images: Tensor) -> Tensor:
     return found
 
 
+def logit_scale(logits: Tensor) -> Tensor:
+    """The size of each row's logits, which rounding errors follow. A class masked out by, say, -1e9 does not count."""
+    sizes = logits.nan_to_num(neginf=0).abs()
+    leading = sizes.gather(1, logits.topk(2).indices).amax(1)
+    return sizes.amax(1).minimum(20 * leading)
+
+
+def same_logits(first: Tensor, second: Tensor, tolerance: float) -> bool:
+    """Whether they differ by at most this share of their size."""
+    allowed = tolerance * logit_scale(first).max().item()
+    return first.shape == second.shape and bool(first.isclose(second, tolerance / 100, allowed, equal_nan=True).all())
+
+
 def _check_order(model: nn.Module, outputs: Sequence[Any]) -> None:
     """Refuses (features, logits), which would pass for the logits of many classes."""
     widths = [each.shape[1] if isinstance(each, Tensor) and each.ndim == 2 else 0 for each in outputs]

@@ -35,6 +35,11 @@ def length(vectors: Tensor, norm: str) -> Tensor:
     return torch.linalg.vector_norm(vectors.flatten(1), {"l2": 2, "l0": 0}[norm], dim=1)
 
 
+def largest_distance(images: Tensor, norm: str) -> float:
+    """From a black image to a white one."""
+    return 1.0 if norm == "linf" else math.sqrt(images.shape[1:].numel())
+
+
 def dot(a: Tensor, b: Tensor) -> Tensor:
     return torch.linalg.vecdot(a.flatten(1), b.flatten(1))
 
@@ -90,7 +95,7 @@ def gradient_of(values: Tensor, x: Tensor, *, keep_graph: bool = False) -> Tenso
         return torch.zeros_like(x)
     with explained(x):
         (gradient,) = torch.autograd.grad(values.sum(), x, retain_graph=keep_graph, materialize_grads=True)
-    return torch.nan_to_num(gradient, out=torch.empty_like(x))
+    return torch.nan_to_num(gradient.detach(), out=torch.empty_like(x))
 
 
 def ascend(

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from advlib._engine.seeds import generator
-from advlib.attacks.descent import dot, per_image, steepest
+from advlib.attacks.descent import dot, largest_distance, per_image, steepest
 from advlib.attacks.search import Search
 
 QUERIES = 3000  # forward passes per image
@@ -34,18 +34,23 @@ def looks_masked(search: Search, among: Tensor, radius: Tensor) -> Tensor:
 def search_without_gradients(search: Search, floor: float, seed: int) -> None:
     """Random changes to squares of pixels, after Andriushchenko et al. (2020), kept where they raise the lead.
 
-    It starts far out and stays just inside the best point, since saturated logits respond only near the boundary.
+    It stays just inside the best point, since saturated logits respond only near the boundary. Without such a point it
+    starts from stripes at half of the largest distance there is, and later goes all the way.
     All images share the random choices, so batching cannot change a result. It stops for a point within `floor`.
     """
     images, random = search.task.images, generator(seed)
     channels, _, width = images.shape[1:]
     stripes = torch.randint(2, (1, channels, 1, width), generator=random).to(images) * 2 - 1
-    direction = steepest(stripes.expand_as(images), search.norm).clone()
-    furthest = 0.5 * (1 if search.norm == "linf" else math.sqrt(images[0].numel()))
+    found = (search.best - images) / per_image(search.distance)
+    direction = found.where(per_image(search.distance.isfinite()), steepest(stripes.expand_as(images), search.norm))
+    furthest = largest_distance(images, search.norm)
     best_lead = torch.full_like(search.distance, -torch.inf)
-    radius = (SHRINK * search.distance).clamp_max(furthest)
+    radius = (SHRINK * search.distance).nan_to_num(posinf=furthest / 2)
 
     for query in range(QUERIES):
+        if query == QUERIES // 10:
+            lost = search.distance.isinf()
+            radius[lost], best_lead[lost] = furthest, -torch.inf
         which = (search.distance > floor).nonzero()[:, 0]
         if not len(which):
             break

@@ -1,12 +1,10 @@
 """The smallest budget at which an attack succeeds, for each image (paper B, Eq 5)."""
 
-import math
-
 import torch
 from torch import Tensor, nn
 
 from advlib.attacks.bracket import Probe, ray
-from advlib.attacks.descent import DUAL, check_norm, length, steepest, unit_noise
+from advlib.attacks.descent import DUAL, check_norm, largest_distance, length, steepest, unit_noise
 from advlib.attacks.fixed_budget import TRAVEL, within_budget
 from advlib.attacks.fmn import shrink_norm
 from advlib.attacks.newton import TUNING, Limits, confirm, follow_boundary
@@ -47,7 +45,7 @@ def min_perturbation(
     if steps is not None:
         check_whole(1, steps=steps)
     check_whole(0, seed=seed)
-    ceiling = 1.0 if norm == "linf" else math.sqrt(images.shape[1:].numel())
+    ceiling = largest_distance(images, norm)
     if max_eps is not None:
         ceiling = check_sizes(max_eps, 1, "max_eps", per_pixel=norm == "linf").item()
     if not ceiling:
@@ -97,7 +95,7 @@ def _first_success(search: Search, probe: Probe, ceiling: float, ratio: float, s
     A step grows, up to doubling, to `stride` of the way to where the clean image's slope would reach the boundary.
     """
     bracket, slope = search.from_clean_images(probe), length(search.clean_gradient, DUAL[search.norm])
-    first = 0.5 / 255 * (1 if search.norm == "linf" else math.sqrt(search.best[0].numel()))
+    first = 0.5 / 255 * largest_distance(search.best, search.norm)
     sizes = torch.full_like(slope, min(first, ceiling / ratio)).clamp_min(torch.finfo(slope.dtype).tiny)
     while bracket.test(bracket.high.isinf() & (bracket.low < ceiling), sizes):
         reach = (bracket.low - stride * bracket.low_lead / slope).nan_to_num(0, posinf=0)

@@ -6,8 +6,8 @@ from functools import cached_property
 import torch
 from torch import Tensor, nn
 
-from advlib._engine.inference import without_tf32
-from advlib._engine.outputs import call_for_logits
+from advlib._engine.devices import without_tf32
+from advlib._engine.outputs import call_for_logits, logit_scale
 from advlib.attacks.bracket import Bracket, Probe, ray
 from advlib.attacks.descent import DUAL, TensorMap, length
 from advlib.attacks.losses import pick, without
@@ -40,8 +40,7 @@ class Search:
     @cached_property
     def clearance(self) -> Tensor:
         """A point must pass the boundary by more than rounding, or it could flip back in another batch."""
-        scale = self.clean_logits.nan_to_num(neginf=0).abs().amax(1)
-        return 5e-6 * scale + 5e-7 * length(self.clean_gradient, "l2")
+        return 5e-6 * logit_scale(self.clean_logits) + 5e-7 * length(self.clean_gradient, "l2")
 
     @torch.no_grad()
     def offer(self, candidates: Tensor, logits: Tensor | None = None, which: Tensor | None = None) -> Tensor:

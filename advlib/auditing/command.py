@@ -177,7 +177,7 @@ def _read(
     if (source in DATASETS or not path.is_dir()) and _takes_one_size(loaded):
         loaded = loaded._replace(side=None)  # --size would not help, and the model's own error names what does
     if source not in DATASETS and path.is_dir():
-        files, folders, skipped = find_images(path)
+        files, folders, skipped = find_images(path, by_class=not labels_file)
         if labels_file:
             listed = read_labels(labels_file, [_printable(file.relative_to(path)) for file in files])
             notes.append(

@@ -11,7 +11,8 @@ import pandas as pd
 import torch
 from torch import Tensor, nn
 
-from advlib._engine.inference import check_members, logits
+from advlib._engine.inference import Unchanging, check_members, logits
+from advlib._engine.outputs import same_logits
 from advlib._engine.seeds import mix_seeds
 from advlib.attackability import flags
 from advlib.attacks.descent import check_norm
@@ -144,11 +145,12 @@ def _audit_one(
     sample = logits(model, images[:8], batch_size=batch_size)
     classes = sample.shape[1]
     theirs = [logits(member, images[:8], batch_size=batch_size).to(sample) for member in members]
-    if any(each.shape == sample.shape and (each - sample).abs().max() <= 1e-5 * sample.abs().max() for each in theirs):
+    if any(same_logits(sample, each, 1e-5) for each in theirs):
         raise InputError("The audited model, or a copy of it, is in the ensemble; pass only its siblings.")
     for name, texts, count in (("class_names", class_names, classes), ("image_names", image_names, len(images))):
         if texts is not None and (isinstance(texts, Mapping) or len(texts) != count):
             raise InputError(f"{name} is a {type(texts).__name__} of {len(texts)}; give {count} in a list, in order.")
+    model, members = Unchanging(model), [Unchanging(each) for each in members]
     truth = None if labels is None else check_labels(labels, len(images), classes).cpu()
 
     confidences, predictions = _predict(model, images, batch_size)
@@ -178,7 +180,7 @@ def _audit_one(
     if metric:
         columns = [
             _judge(model, metric, batch, goals[span], predictions[span], limits, mix_seeds(seed, span.start), options)
-            for span, batch in chunks(images, "asking the siblings")
+            for span, batch in chunks(images, model, "asking the siblings")
         ]
         table = table.join(pd.concat(columns, ignore_index=True))
         agreeing = [_predict(each, images, batch_size)[1] == predictions for each in members]
@@ -208,7 +210,7 @@ def _checked(images: Any, name: str) -> ImageSource:
 def _predict(model: nn.Module, images: ImageSource, batch_size: int | None = None) -> tuple[Tensor, Tensor]:
     tops = [
         logits(model, batch, batch_size=batch_size).double().softmax(1).max(1)
-        for _, batch in chunks(images, "predicting")
+        for _, batch in chunks(images, model, "predicting")
     ]
     return torch.cat([top.values for top in tops]), torch.cat([top.indices for top in tops])
 

@@ -1,6 +1,5 @@
 """An audit's search: each image's closest adversarial point, why it is so close, and whether to believe it."""
 
-import math
 import warnings
 from collections import Counter
 from collections.abc import Iterator
@@ -12,9 +11,10 @@ import pandas as pd
 import torch
 from torch import Tensor, nn
 
+from advlib._engine.devices import values_at_once
 from advlib._engine.inference import logits
 from advlib._engine.progress import progress
-from advlib.attacks.descent import DUAL, length, per_image, steepest, unit_noise
+from advlib.attacks.descent import DUAL, largest_distance, length, per_image, steepest, unit_noise
 from advlib.attacks.fixed_budget import fgsm
 from advlib.attacks.gradient_free import looks_masked, search_without_gradients
 from advlib.attacks.losses import margin
@@ -25,14 +25,15 @@ from advlib.auditing.export import as_picture, in_bytes
 from advlib.auditing.results import Sample
 from advlib.data.image_files import ImageFiles
 
-VALUES_AT_ONCE = 2**22  # pixel values in memory, whatever the number of images
 GALLERY = 8
 
 ImageSource = Tensor | ImageFiles
 
 
-def chunks(images: ImageSource, description: str) -> Iterator[tuple[slice, Tensor]]:
-    size = max(VALUES_AT_ONCE // images[:1].numel(), 1)
+def chunks(images: ImageSource, model: nn.Module, description: str) -> Iterator[tuple[slice, Tensor]]:
+    """As many images as two batches can hold on the `model`'s device, however many there are in all."""
+    device = next(model.parameters(), torch.empty(0)).device
+    size = max(2 * values_at_once(device) // images[:1].numel(), 1)
     for first in progress(range(0, len(images), size), description):
         yield slice(first, first + size), images[first : first + size].cpu()
 
@@ -50,7 +51,7 @@ class Searcher:
     checks: Counter[str] = field(default_factory=Counter)
 
     def table(self, images: ImageSource, labels: Tensor) -> pd.DataFrame:
-        parts = [self._rows(batch, labels[span], span.start) for span, batch in chunks(images, "searching")]
+        parts = [self._rows(batch, labels[span], span.start) for span, batch in chunks(images, self.model, "searching")]
         return pd.concat(parts, ignore_index=True)
 
     def _rows(self, images: Tensor, labels: Tensor, first: int) -> pd.DataFrame:
@@ -82,7 +83,7 @@ class Searcher:
     def _closest(self, images: Tensor, labels: Tensor) -> tuple[AttackResult, Tensor, Tensor]:
         """As `min_perturbation`, and on without gradients where they look masked. Then each slope, and that mask."""
         slopes, masked = torch.full((len(images),), torch.nan), torch.zeros(len(images), dtype=torch.bool)
-        ceiling = 1.0 if self.norm == "linf" else math.sqrt(images[0].numel())
+        ceiling = largest_distance(images, self.norm)
 
         def explore(search: Search) -> None:
             task, x = search.task, search.task.images.clone().requires_grad_()

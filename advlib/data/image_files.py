@@ -135,15 +135,18 @@ def _walk(folder: Path, above: frozenset[Path]) -> Iterator[Path]:
             yield from _walk(path, above | {real}) if path.is_dir() else [path]
 
 
-def find_images(folder: Path) -> tuple[list[Path], list[str] | None, int]:
-    """The image files, each one's class folder if there are such, and how many other files were passed over."""
+def find_images(folder: Path, by_class: bool = True) -> tuple[list[Path], list[str] | None, int]:
+    """The image files, each one's class folder if there are such, and how many other files were passed over.
+
+    Unless they are sorted `by_class`, images may lie both in subfolders and beside them.
+    """
     relative = sorted(path.relative_to(folder) for path in _walk(folder, frozenset()))
     visible = [path for path in relative if not any(part.startswith((".", "__MACOSX")) for part in path.parts)]
     found = [path for path in visible if path.suffix.lower() in SUFFIXES]
     if not found:
         raise InputError(f"{folder} holds no images; put files such as .png or .jpg there, in one folder per class.")
     loose = [path for path in found if len(path.parts) == 1]
-    if 0 < len(loose) < len(found):
+    if by_class and 0 < len(loose) < len(found):
         raise InputError(f"{folder / loose[0]} lies outside the class folders; move it into one, or remove it.")
     return (
         [folder / path for path in found],

@@ -37,10 +37,13 @@ def read_labels(path: Path, names: Sequence[str]) -> dict[int, str]:
     rows = max(tables, key=lambda rows: sum(file_columns([row for row in rows if len(row) > 1]).values()))
     if not file_columns(rows):
         raise InputError(f"{path} names none of the images, such as {names[0]}; give a column of their file names.")
-    # Bare numbers can be labels and file names at once, so the column that names the most different files wins.
-    files = max(file_columns(rows), key=lambda column: len({_as_name(row[column]) for row in rows} & set(positions)))
+    files = _file_column(rows, set(positions), path)
     first = next(line for line, row in enumerate(rows) if _as_name(row[files]) in positions or _is_image(row[files]))
-    column = _label_column(rows[:first], rows[first:], files, path)
+    # A heading, unlike a title, has text over the file names too. Whatever follows it is data.
+    headings = [line for line, row in enumerate(rows[:first]) if row[files] and _label_headings(row) - {files}]
+    if headings:
+        first = headings[-1] + 1
+    column = _label_column(rows[first - 1] if headings else [], rows[first:], files, path)
 
     labels: dict[int, str] = {}
     for line, row in enumerate(rows[first:], first + 1):
@@ -85,9 +88,29 @@ def _spellings(names: Sequence[str]) -> dict[str, list[int]]:
     return positions
 
 
-def _label_column(above: list[list[str]], rows: list[list[str]], files: int, path: Path) -> int:
+def _label_headings(row: list[str]) -> set[int]:
+    return {column for column, cell in enumerate(row) if LABEL_HEADING.fullmatch(cell)}
+
+
+def _file_column(rows: list[list[str]], spellings: set[str], path: Path) -> int:
+    """Bare numbers can be file names, labels or row numbers, so names with an extension come first."""
+    named = {column: set(map(_as_name, cells)) & spellings for column, cells in enumerate(zip(*rows, strict=True))}
+    candidates = [column for column in named if any(map(_is_image, named[column]))]
+    if not candidates:
+        labels = {column for row in rows if sum(map(bool, row)) > 1 for column in _label_headings(row)}
+        candidates = [column for column in named if named[column] and column not in labels]
+    most = max((len(named[column]) for column in candidates), default=0)
+    likely = [column for column in candidates if 2 * len(named[column]) > most]
+    if len({tuple(row[column] for row in rows if _as_name(row[column]) in spellings) for column in likely}) != 1:
+        raise InputError(
+            f"{path} has {len(likely)} columns that could name the images; keep one, and give the names' extensions."
+        )
+    return likely[-1]
+
+
+def _label_column(heading: list[str], rows: list[list[str]], files: int, path: Path) -> int:
     others = [column for column in range(len(rows[0])) if column != files and any(row[column] for row in rows)]
-    headed = [column for column in others if any(LABEL_HEADING.fullmatch(row[column]) for row in above)]
+    headed = [column for column in others if column in _label_headings(heading)]
     if len(headed or others) != 1:
         raise InputError(f"{path} has {len(headed or others)} columns that could hold the labels; head one 'label'.")
     return (headed or others)[0]

@@ -6,6 +6,7 @@ from functools import partial
 import torch
 from torch import Tensor, nn
 
+from advlib._engine.agreement import fastest_layout
 from advlib._engine.devices import pick_device
 from advlib._engine.outputs import WithFeatures
 from advlib._engine.seeds import seeded
@@ -43,6 +44,7 @@ class Classifier(WithFeatures):
 
     mean: Tensor
     std: Tensor
+    channels_last = True
 
     def __init__(self, body: nn.Module, head: nn.Linear, mean: Sequence[float], std: Sequence[float]) -> None:
         super().__init__()
@@ -51,7 +53,8 @@ class Classifier(WithFeatures):
         self.body, self.head = body, head
 
     def features(self, images: Tensor) -> Tensor:
-        normalised = ((images - self.mean) / self.std).contiguous(memory_format=torch.channels_last)
+        layout = torch.channels_last if self.channels_last else torch.contiguous_format
+        normalised = ((images - self.mean) / self.std).contiguous(memory_format=layout)
         return self.body(normalised).permute(0, 2, 3, 1).mean((1, 2))  # so that the gradient is channels-last too
 
     def forward(self, images: Tensor) -> Tensor:
@@ -61,7 +64,7 @@ class Classifier(WithFeatures):
 def build_model(
     architecture: str, *, channels: int = 3, classes: int = 10, seed: int = 0, device: str | torch.device | None = None
 ) -> Classifier:
-    """An untrained, channels-last classifier from images of `channels` channels to `classes` logits, on `device`.
+    """An untrained classifier from images of `channels` channels to `classes` logits, on `device`.
 
     `architecture` is one of ARCHITECTURES, and `seed` fixes its first weights. Colour models normalise as
     torchvision's pretrained ones do.
@@ -72,4 +75,6 @@ def build_model(
     with seeded(seed):
         body, width = ARCHITECTURES[architecture](channels)
         model = Classifier(body, nn.Linear(width, classes), mean, std)
-    return model.to(pick_device(device), memory_format=torch.channels_last)  # type: ignore[call-overload]
+    device = pick_device(device)
+    model.channels_last = fastest_layout(device) == torch.channels_last
+    return model.to(device, memory_format=fastest_layout(device))  # type: ignore[call-overload]

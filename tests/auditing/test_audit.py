@@ -24,7 +24,7 @@ def sibling(noise):
 
 
 def test_the_table_on_a_linear_model(monkeypatch):
-    monkeypatch.setattr("advlib.auditing.search.VALUES_AT_ONCE", 108 * 7)  # several chunks
+    monkeypatch.setattr("advlib.auditing.search.values_at_once", lambda device: 54 * 7)  # several chunks
     model, member, labels = linear(3), sibling(0.3), PREDICTED.clone()
     labels[:4] = (labels[:4] + 1) % 3
     report = advlib.audit(model, IMAGES, labels, ensemble=[member], quantiles=True)

@@ -39,3 +39,34 @@ def test_a_table_as_spreadsheets_save_it(text, encoding, tmp_path):
 def test_an_ambiguous_table_says_why(text, message, tmp_path):
     with pytest.raises(InputError, match=message):
         read(text, tmp_path)
+
+
+def read_numbered(text, tmp_path):
+    (tmp_path / "labels.csv").write_text(text)
+    return read_labels(tmp_path / "labels.csv", ["0.png", "1.png", "2.png"])
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        ",file,label\n0,2.png,1\n1,0.png,2\n2,1.png,0",
+        "label,file\n1,2.png\n2,0.png\n0,1.png",
+        "label,file\n1,2\n2,0\n0,1",
+        "Labels,,\nno,file,label\n0,2.png,1\n1,0.png,2\n2,1.png,0",
+    ],
+)
+def test_numbers_in_other_columns_are_not_taken_for_file_names(text, tmp_path):
+    assert read_numbered(text, tmp_path) == {2: "1", 0: "2", 1: "0"}
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        (",id,label\n0,2,cat\n1,0,dog\n2,1,fox", "2 columns that could name the images"),
+        ("Labels,,\nno,file,digit\n1,0.png,7\n2,1.png,5", "2 columns that could hold the labels"),
+        ("id,label\nzz,cat\n0,dog", "row 2 .* 'zz' is not among the images"),
+    ],
+)
+def test_numbers_that_leave_a_doubt_are_refused(text, message, tmp_path):
+    with pytest.raises(InputError, match=message):
+        read_numbered(text, tmp_path)

@@ -6,7 +6,7 @@ from helpers import ATTACKS, Wrapped, grey_images, linear
 
 import advlib
 from advlib._engine import acceleration
-from advlib._engine.inference import without_tf32
+from advlib._engine.devices import without_tf32
 from advlib.attacks.descent import length
 from advlib.running.cli import main
 

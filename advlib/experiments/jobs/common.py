@@ -64,12 +64,19 @@ class Network(Job):
         """What networks of one design, and so of one speed, have in common."""
         return type(self)
 
+    def timed_batch_size(self) -> int:
+        """The largest batch on which it may be timed."""
+        return 32
+
     def estimate_step(self, shape: Shape, device: torch.device) -> Cost | None:
         """The time that training takes on one image of this `shape`, and the size of the weights, if known."""
-        key = self.design_key(), shape.image, device
+        key = self.design_key(), shape.image, device, self.timed_batch_size()
         if key not in _TIMED:
             model = self.stand_in(shape, device)
-            _TIMED[key] = training_step(model, shape, device) if model else None
+            _TIMED[key] = training_step(model, shape, device, self.timed_batch_size()) if model else None
+            del model
+            if device.type != "cpu":  # the workers and the notebooks need that memory
+                torch.get_device_module(device).empty_cache()
         return _TIMED[key]
 
 
@@ -239,6 +246,9 @@ class Fit(Network):
 
     def design_key(self) -> Any:
         return self.architecture
+
+    def timed_batch_size(self) -> int:
+        return self.recipe.batch_size
 
     def rehearse(self, device: torch.device, done: set[Any]) -> None:
         shape, tried = self.data.estimate_shape(), (self.architecture, self.recipe.loss)

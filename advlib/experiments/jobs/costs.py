@@ -41,12 +41,12 @@ class Shape(NamedTuple):
         return self.images * torch.Size(self.image).numel()
 
 
-def training_step(model: nn.Module, shape: Shape, device: torch.device) -> Cost:
-    """The time that training takes per image, and the size of the weights."""
+def training_step(model: nn.Module, shape: Shape, device: torch.device, batch_size: int) -> Cost:
+    """The time that training takes per image in batches of at most `batch_size`, and the size of the weights."""
     logits(model, shape.example()[0])  # which also gives a lazy layer its size
     model.requires_grad_(True)
     size = sum(tensor.nbytes for tensor in model.state_dict().values())
-    count = 128 if device.type != "cpu" or size < 2**22 else 4
+    count = min(batch_size, 128) if device.type != "cpu" or size < 2**22 else 4
     images, labels = shape.example(max(min(count, 2**19 // torch.Size(shape.image).numel()), 4))
     recipe = Recipe(epochs=12 if size < 2**22 else 3, learning_rate=1e-9)  # the best of many outlasts a busy moment
     times = [time.perf_counter() for _ in run_epochs(model, images, labels, recipe, 0)]
