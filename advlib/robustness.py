@@ -10,9 +10,10 @@ from torch import Tensor, nn
 
 from advlib.attacks.descent import check_norm, per_image, steepest, unit_noise
 from advlib.attacks.fmn import shrink_norm
-from advlib.attacks.gradient_free import looks_masked, search_without_gradients
+from advlib.attacks.gradient_free import gain_ratio, looks_masked, search_without_gradients
 from advlib.attacks.newton import TUNING, Limits, is_inside
 from advlib.attacks.rivals import LIKELY, SLACK, follow_rivals, rank_rivals
+from advlib.attacks.saturation import DISAPPOINTING, undo_squashing
 from advlib.attacks.search import Search, run_search
 from advlib.attacks.task import AttackResult, ZeroGradientWarning
 from advlib.checks import as_tensor, check_images, check_sizes, check_whole
@@ -119,7 +120,9 @@ def _break_within(search: Search, radii: Tensor, seed: int) -> Tensor:
     one_step = steepest(search.clean_gradient, search.norm)
     search.offer(search.task.images.addcmul(one_step, per_image(radii[:1])).clamp_(0, 1))
     search.retry(goals(search) > 0, with_gradients)
-    masked = looks_masked(search, goals(search) > 0, goals(search))
+    ratio = gain_ratio(search, goals(search) > 0, goals(search))
+    search.retry(ratio < DISAPPOINTING, lambda part: undo_squashing(part, goals(part)))
+    masked = looks_masked(ratio, goals(search) > 0)
     search.retry(masked, lambda part: shrink_norm(part, steps=100))  # beyond the budgets, gradients may work again
     search.retry(masked, lambda part: search_without_gradients(part, floor, seed))
     return masked

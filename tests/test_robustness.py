@@ -96,6 +96,15 @@ def test_a_class_that_is_masked_out_changes_nothing(fill):
         advlib.logits(Wrapped(model, before=lambda x: x + 0.1 * torch.rand_like(x)), images)
 
 
+@pytest.mark.parametrize("norm", NORMS)
+def test_logits_that_are_squashed_one_by_one_give_the_same_curve(norm):
+    """Each is in the flat part of its tanh, and the label's furthest."""
+    plain, images = linear(2, seed=1), grey_images(40)
+    model = Wrapped(plain, after=lambda z: (2 * z + 1).tanh())
+    eps = linear_distance(plain, images, norm).quantile(0.8).item()
+    assert advlib.robust_accuracy(model, images, eps=eps, norm=norm).table.accuracy.tolist() == [20]
+
+
 def test_the_search_without_gradients_goes_beyond_half_of_the_pixel_range():
     def brightness(x):
         return nn.functional.pad(rounded(x, 1 / 255).mean((1, 2, 3))[:, None] - 0.6, (1, 0))

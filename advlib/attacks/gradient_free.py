@@ -15,19 +15,23 @@ MISLEADING = 10  # a gradient whose prediction is off by this factor is no guide
 WIDESPREAD = 0.2  # if so many of the images are masked, the others are not trusted either
 
 
-def looks_masked(search: Search, among: Tensor, radius: Tensor) -> Tensor:
-    """Of the images in the mask `among`, those where a step of `radius` does nothing like what the gradient says."""
-    masked = torch.zeros_like(among)
+def gain_ratio(search: Search, among: Tensor, radius: Tensor) -> Tensor:
+    """What a step of `radius` gains, over what the gradient says it will. It is 1 outside the mask `among`."""
+    ratio = torch.ones_like(search.distance)
     if among.any():
         task, x = search.task[among], search.task.images[among].requires_grad_()
         before = task.lead(task.model(x))
         gradient, x = task.gradient(before, x), x.detach()
         moved = x.addcmul(steepest(gradient, search.norm), per_image(radius[among])).clamp_(0, 1)
         with torch.no_grad():
-            ratio = (task.lead(task.model(moved)) - before) / dot(gradient, moved - x)
-        misled = ~((ratio > 1 / MISLEADING) & (ratio < MISLEADING))  # no gradient at all gives NaN
-        masked[among] = misled | (misled.float().mean() >= WIDESPREAD)
-    return masked
+            ratio[among] = (task.lead(task.model(moved)) - before) / dot(gradient, moved - x)
+    return ratio
+
+
+def looks_masked(ratio: Tensor, among: Tensor) -> Tensor:
+    """Of the images in the mask `among`, those whose `gain_ratio` is nothing like 1."""
+    misled = among & ~((ratio > 1 / MISLEADING) & (ratio < MISLEADING))  # no gradient at all gives NaN
+    return misled | (among & (misled.sum() >= WIDESPREAD * among.sum()))
 
 
 @torch.no_grad()

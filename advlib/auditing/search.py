@@ -16,7 +16,7 @@ from advlib._engine.inference import logits
 from advlib._engine.progress import progress
 from advlib.attacks.descent import DUAL, largest_distance, length, per_image, steepest, unit_noise
 from advlib.attacks.fixed_budget import fgsm
-from advlib.attacks.gradient_free import looks_masked, search_without_gradients
+from advlib.attacks.gradient_free import gain_ratio, looks_masked, search_without_gradients
 from advlib.attacks.losses import margin
 from advlib.attacks.min_perturbation import find_nearest
 from advlib.attacks.search import Search, run_search
@@ -90,7 +90,7 @@ class Searcher:
             slopes[task.rows.cpu()] = length(task.gradient(task.lead(task.model(x)), x), DUAL[self.norm]).cpu().float()
             find_nearest(search, None, ceiling)
             failed = search.distance.isinf()
-            suspect = failed | looks_masked(search, ~failed, search.distance)
+            suspect = failed | looks_masked(gain_ratio(search, ~failed, search.distance), ~failed)
             search.retry(suspect, lambda part: search_without_gradients(part, 0, self.seed))
             masked[task.rows.cpu()] = suspect.cpu()
 
