@@ -8,7 +8,8 @@ import pandas as pd
 import torch
 from torch import Tensor, nn
 
-from advlib.attacks.descent import check_norm, per_image, steepest, unit_noise
+from advlib._engine.seeds import mix_seeds
+from advlib.attacks.descent import check_norm, per_image, steepest
 from advlib.attacks.fmn import shrink_norm
 from advlib.attacks.gradient_free import gain_ratio, looks_masked, search_without_gradients
 from advlib.attacks.newton import TUNING, Limits, is_inside
@@ -24,8 +25,8 @@ from advlib.units import as_budget, with_interval
 # An image that seems within CLOSE times a budget meets its POSSIBLE rivals too.
 CLOSE, POSSIBLE = 1.3, 2.5
 FIRST_HOPE, SECOND_HOPE = 3.0, 1.5  # see `Limits`
-# Then thorough searches, as (within how many times the budget, steps, noise in the first direction).
-LAST_TRIES = [(1.08, 40, 0), (1.025, 100, 3)]
+VERY_CLOSE, LONG = 1.08, 40  # a rival within so many times the budget gets a thorough search of so many steps
+ON_THE_EDGE, LONGEST, RESTARTS = 1.025, 100, 4  # and then several more, since their ends differ by a percent or two
 
 
 @dataclass(frozen=True)
@@ -111,11 +112,12 @@ def _break_within(search: Search, radii: Tensor, seed: int) -> Tensor:
         is_close = nearest <= CLOSE * goals(part)[:, None]
         follow_rivals(part, rivals, is_close & runners_up, Limits(steps, goals(part), floor, hope=SECOND_HOPE))
 
-        for within, steps, noise in LAST_TRIES:
-            is_very_close = rivals.reach <= within * goals(part)[:, None]
-            if noise and is_very_close.any():
-                rivals.gradients *= 1 + noise * unit_noise(part.task.images, part.task.rows, "linf", seed)[:, None]
-            follow_rivals(part, rivals, is_very_close, Limits(steps, goals(part), floor, thorough=True))
+        is_close = rivals.reach <= VERY_CLOSE * goals(part)[:, None]
+        follow_rivals(part, rivals, is_close, Limits(LONG, goals(part), floor, thorough=True))
+
+        is_close = rivals.reach <= ON_THE_EDGE * goals(part)[:, None]
+        seeds = [mix_seeds(seed, restart) for restart in range(RESTARTS)]
+        follow_rivals(part, rivals, is_close, Limits(LONGEST, goals(part), floor, thorough=True), seeds)
 
     one_step = steepest(search.clean_gradient, search.norm)
     search.offer(search.task.images.addcmul(one_step, per_image(radii[:1])).clamp_(0, 1))

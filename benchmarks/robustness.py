@@ -64,7 +64,7 @@ def compare(name: str, norm: str, count: int, whole: bool) -> pd.DataFrame:
 
 
 def against_nine(name: str, norm: str, count: int) -> pd.DataFrame:
-    model, images = network(name), advlib.load_dataset("cifar10", "test").images[-count:].to(DEVICE)
+    model, images = network(name), advlib.load_dataset("cifar10", "test")[0][-count:].to(DEVICE)
     answers = advlib.logits(model, images).argmax(1)
     nearest = partial(advlib.min_perturbation, model, images, answers, norm=norm)
     best = torch.stack([nearest(targets=(answers + step) % CLASSES).distance for step in range(1, CLASSES)]).amin(0)
@@ -106,13 +106,14 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--networks", nargs="+", default=["standard", "adversarial"])
     parser.add_argument("--norms", nargs="+", default=["linf", "l2"], choices=["linf", "l2"])
-    parser.add_argument("--images", type=int, default=1000)
+    parser.add_argument("--images", type=int, default=1000, help="for robust_accuracy, or 0")
     parser.add_argument("--nearest", type=int, default=200, help="images for min_perturbation, or 0")
     parser.add_argument("--whole", action="store_true", help="run AutoAttack's FAB-T and Square too")
     arguments = parser.parse_args()
     for name in arguments.networks:
         for norm in arguments.norms:
-            add_rows("robustness", compare(name, norm, arguments.images, arguments.whole))
+            if arguments.images:
+                add_rows("robustness", compare(name, norm, arguments.images, arguments.whole))
             if arguments.nearest:
                 add_rows("nearest", against_nine(name, norm, arguments.nearest))
     plot()

@@ -96,13 +96,13 @@ def test_a_class_that_is_masked_out_changes_nothing(fill):
         advlib.logits(Wrapped(model, before=lambda x: x + 0.1 * torch.rand_like(x)), images)
 
 
-@pytest.mark.parametrize("norm", NORMS)
-def test_logits_that_are_squashed_one_by_one_give_the_same_curve(norm):
-    """Each is in the flat part of its tanh, and the label's furthest."""
-    plain, images = linear(2, seed=1), grey_images(40)
-    model = Wrapped(plain, after=lambda z: (2 * z + 1).tanh())
-    eps = linear_distance(plain, images, norm).quantile(0.8).item()
-    assert advlib.robust_accuracy(model, images, eps=eps, norm=norm).table.accuracy.tolist() == [20]
+def test_logits_that_are_squashed_one_by_one_do_not_lead_it_astray():
+    """The boundary is 2/11 away if the first pixel falls. The label's tanh is flat, so the gradient raises it."""
+    model = nn.Sequential(nn.Flatten(), nn.Linear(2, 2), nn.Tanh())
+    model[1].load_state_dict({"weight": torch.tensor([[10.0, 0], [4, 5]]), "bias": torch.tensor([-2, -3.5])})
+    curve = advlib.robust_accuracy(model, torch.full((1, 1, 1, 2), 0.5), eps=[0.17, 0.2])
+    assert curve.table.accuracy.tolist() == [100, 0]
+    assert not curve.gradient_free.any()
 
 
 def test_the_search_without_gradients_goes_beyond_half_of_the_pixel_range():

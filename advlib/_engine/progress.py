@@ -1,5 +1,6 @@
 """Progress bars, for people who are watching."""
 
+import multiprocessing
 import sys
 from collections.abc import Iterable
 from typing import Any
@@ -15,5 +16,5 @@ def in_batch_notebook() -> bool:
 
 def progress(items: Iterable[Any] | None, description: str | None, **options: Any) -> Any:
     """A bar that appears only in a terminal or a live notebook, and only once the work has taken a second."""
-    hidden = not description or in_batch_notebook()
+    hidden = not description or in_batch_notebook() or multiprocessing.parent_process() is not None  # a worker
     return tqdm(items, desc=description, leave=False, delay=1, disable=hidden or None, **options)

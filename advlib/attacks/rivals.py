@@ -1,17 +1,18 @@
 """Which class is nearest: ranking the rivals at the clean image, and racing towards the likely ones."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
-from advlib.attacks.descent import DUAL, length
-from advlib.attacks.losses import pick
+from advlib.attacks.descent import DUAL, length, unit_noise
 from advlib.attacks.newton import Limits, confirm, follow_boundary, movable
 from advlib.attacks.search import Search, rival_gaps
 
 LIKELY = 1.5  # a rival joins the race if it seems at most this many times as far as the nearest
 SLACK = 0.5  # see `Limits`
+NOISE = 3  # in a restart's first direction, as a multiple of the gradient
 
 
 @dataclass
@@ -37,18 +38,27 @@ def rank_rivals(search: Search) -> Rivals:
     return Rivals(classes, gradients, remoteness, torch.full_like(distances, torch.inf))
 
 
-def follow_rivals(search: Search, rivals: Rivals, chosen: Tensor, limits: Limits) -> None:
-    """Search towards each of the `chosen` rivals, and confirm every image's best estimate."""
+def follow_rivals(search: Search, rivals: Rivals, chosen: Tensor, limits: Limits, seeds: Sequence[int] = ()) -> None:
+    """Search towards each of the `chosen` rivals, and confirm every image's best estimate.
+
+    With `seeds`, each rival gets a search for each, which starts in a direction of its own.
+    """
     rows, columns = chosen.nonzero().T
     if not len(rows):
         return
+    gradients = rivals.gradients[rows, columns]
+    if seeds:
+        noises = [unit_noise(gradients, search.task.rows[rows], "linf", seed) for seed in seeds]
+        gradients = torch.cat([gradients * (1 + NOISE * noise) for noise in noises])
+        rows, columns = rows.repeat(len(seeds)), columns.repeat(len(seeds))
     part = search.part(rows)
-    part.clean_gradient = rivals.gradients[rows, columns]
+    part.clean_gradient = gradients
     estimates = follow_boundary(part, limits._replace(ceiling=limits.ceiling[rows]), rivals.classes[rows, columns])
     search.merge(rows, part)
-    scores = torch.full_like(rivals.reach, torch.inf).index_put_((rows, columns), estimates.score.nan_to_num())
-    rivals.reach = rivals.reach.minimum(scores)
+    scores = estimates.score.nan_to_num()
+    rivals.reach.view(-1).scatter_reduce_(0, rows * chosen.shape[1] + columns, scores, "amin")
 
-    pairs = torch.zeros_like(rivals.classes).index_put_((rows, columns), torch.arange(len(rows), device=rows.device))
-    best = pick(pairs, scores.argmin(1))
+    lowest = torch.full_like(search.distance, torch.inf).scatter_reduce_(0, rows, scores, "amin")
+    winners = (scores == lowest[rows]).nonzero()[:, 0]
+    best = torch.zeros_like(search.everything).scatter_reduce_(0, rows[winners], winners, "amax")
     confirm(search, estimates.direction[best], estimates.crossing[best], limits, wanted=chosen.any(1))

@@ -1,38 +1,34 @@
 """`advlib run`: compute the notebooks' jobs, execute the notebooks with papermill, and collect what they report."""
 
-import logging
 import os
 import statistics
 import sys
-import tempfile
 import time
-import traceback
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import AbstractContextManager, chdir, contextmanager
+from collections.abc import Iterable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import chdir, closing, contextmanager
 from datetime import UTC, datetime
+from itertools import repeat
 from pathlib import Path
 from typing import Any
 
-import nbformat
-import papermill
 from nbformat import NotebookNode
-from traitlets.config import Config
 
 from advlib._engine.progress import progress
 from advlib.errors import InputError
 from advlib.experiments.profiles import Profile
-from advlib.running import report
-from advlib.running.cells import in_brief
+from advlib.running import kernels, report
 from advlib.running.folder import ResultFolder, choose_folder
+from advlib.running.processes import Parent, as_parent
+from advlib.running.spread import Spread
 from advlib.running.steps import Step, plan_steps
 from advlib.store import Node, Store, in_order, resolve
-from advlib.store.fingerprint import is_followed, is_installed
+from advlib.store.fingerprint import is_installed
 from advlib.store.syntax import PACKAGE
+from advlib.store.workers import naming_users_errors, on_threads
 from advlib.units import duration, in_bytes
 
 QUIET_SECONDS = 60  # between lines of progress in a log file
-
-Connect = Callable[[Store], AbstractContextManager[Any]]  # gives a Dask client
 
 
 @contextmanager
@@ -59,7 +55,9 @@ def working_in_other_folders() -> Iterator[None]:
 class Batch:
     """The work of one command. Make it, and use it, while `working_in_other_folders`."""
 
-    def __init__(self, notebooks: Sequence[str], profile: str | None, changes: Sequence[str]) -> None:
+    def __init__(
+        self, notebooks: Sequence[str], profile: str | None, changes: Sequence[str], spread: Spread | None = None
+    ) -> None:
         self.name, self.was_given_settings = Path(profile or "demo").stem, bool(profile or changes)
         self.steps = plan_steps(notebooks, profile, changes)
         self.device_name = next((step.profile.device for step in self.steps if step.profile), "auto")
@@ -70,12 +68,14 @@ class Batch:
                 declared += resolve(step.jobs or [])
         nodes = in_order(declared)
         self.nodes = in_order([*(node for node in nodes if node.job.runs_first), *nodes])
+        self.spread = spread or Spread()
+        self.processes = self.spread.processes(self.nodes, self.store.device)
 
     def _todo(self) -> list[Node]:
         """The jobs that have no result, each rehearsed."""
         todo: list[Node] = self.store.missing(self.nodes)
         done: set[Any] = set()
-        with _naming_users_errors():
+        with naming_users_errors():
             for node in todo:
                 with chdir(node.folder):
                     node.job.rehearse(self.store.device, done)
@@ -88,13 +88,18 @@ class Batch:
         costs = [node.job.estimate_cost(self.store.device) for node in todo]
         known = [cost for cost in costs if cost]
         seconds, size = sum(cost.seconds for cost in known), sum(cost.bytes for cost in known)
-        needed = f"about {duration(seconds)} on {self.store.device}, and {in_bytes(size)} of disk"
+        sharing = 1 if self.spread.is_cluster else min(self.processes, len(todo))
+        where = f"{self.store.device} with {sharing} processes" if sharing > 1 else self.store.device
+        needed = f"about {duration(seconds / max(sharing, 1))} on {where}, and {in_bytes(size)} of disk"
         if len(known) < len(costs):
             needed += f", without {len(costs) - len(known)} of unknown cost"
         return f"{len(todo)} of {len(self.nodes)} jobs to do: {needed}."
 
     def dry_run(self) -> None:
-        todo = self._todo()
+        with on_threads(self.spread.threads, self.store.device):
+            self._list(self._todo())
+
+    def _list(self, todo: Sequence[Node]) -> None:
         for node in self.nodes:
             state = "cached"
             if node.key not in self.store.digests:
@@ -107,24 +112,25 @@ class Batch:
             print(f"Not listed: the work of {name}, which has no cell tagged jobs before it computes.")
         print(self._outlook(todo))
 
-    def run(self, out: Path | None, connect: Connect | None = None) -> None:
+    def run(self, out: Path | None) -> None:
         for node in self.nodes:
             with chdir(node.folder):
                 node.job.files()  # missing data stops the run now, not hours in
-        todo = self._todo()
-        self._check_folders(out)
-        about = report.provenance(self.store.device)
-        if todo:
-            print(self._outlook(todo), flush=True)
-            with _naming_users_errors():
-                self._compute(todo, connect)
+        with on_threads(self.spread.threads, self.store.device):
+            todo = self._todo()
+            self._check_folders(out)
+            about = report.provenance(self.store.device)
+            if todo:
+                print(self._outlook(todo), flush=True)
+                with closing(self.spread.compute(todo, self.store, self.device_name, self.processes)) as finished:  # type: ignore[type-var]
+                    self._follow(todo, finished)
 
         folders: dict[Path, ResultFolder] = {}
-        for number, step in enumerate(self.steps, 1):
-            started = time.perf_counter()
-            folder = self._execute(step, out, about)
-            folders[folder.path] = folder
-            print(f"[{number}/{len(self.steps)}] {step.path} ({time.perf_counter() - started:.0f} s)", flush=True)
+        with closing(self._execute_all(out)) as executed:  # type: ignore[type-var]
+            for number, (step, notebook, failure, seconds) in enumerate(executed, 1):
+                folder = self._keep(step, notebook, failure, out, about)
+                folders[folder.path] = folder
+                print(f"[{number}/{len(self.steps)}] {step.path} ({seconds:.0f} s)", flush=True)
         for path, folder in folders.items():
             ran = {step.path.as_posix() for step in self.steps}
             paragraphs = report.summary([record for name, record in folder.records.items() if name in ran])
@@ -148,20 +154,6 @@ class Batch:
         for step in settled or self.steps:
             self._folder(step, out).path.mkdir(parents=True, exist_ok=True)
 
-    def _compute(self, todo: Sequence[Node], connect: Connect | None) -> None:
-        if connect:
-            from advlib.store.cluster import compute
-
-            with connect(self.store) as client:
-                self._follow(todo, compute(client, todo, self.store, self.device_name))
-        else:
-            self._follow(todo, self._compute_here(todo))
-
-    def _compute_here(self, todo: Sequence[Node]) -> Iterator[Node]:
-        for node in todo:
-            self.store.ensure(node)
-            yield node
-
     def _follow(self, todo: Sequence[Node], finished: Iterable[Node]) -> None:
         """A bar in a terminal and a line a minute elsewhere, with the jobs weighed by their estimates."""
         costs = {node: node.job.estimate_cost(self.store.device) for node in todo}
@@ -178,10 +170,32 @@ class Batch:
                     spoke, left = now, (now - started) * (total - done) / done
                     print(f"{count} of {len(todo)} jobs done; about {duration(left)} left.", flush=True)
 
-    def _execute(self, step: Step, out: Path | None, about: dict[str, str]) -> ResultFolder:
-        place = self._folder(step, out).path if step.is_scoreboard else step.source.parent
-        place.mkdir(parents=True, exist_ok=True)
-        notebook, failure = _execute_in_kernel(step, place)
+    def _execute_all(self, out: Path | None) -> Iterator[tuple[Step, NotebookNode, str | None, float]]:
+        """Each step in order, with its executed notebook, what went wrong if anything did, and the seconds it took.
+
+        Notebooks that declare their jobs only read the store, so they run side by side. Any other waits its turn.
+        """
+        threads = self.spread.threads if self.store.device.type == "cpu" else None
+        rounds: list[list[Step]] = []
+        for step in self.steps:
+            if rounds and rounds[-1][-1].is_independent and step.is_independent:
+                rounds[-1].append(step)
+            else:
+                rounds.append([step])
+
+        def execute(step: Step, place: Path, parent: Parent) -> tuple[Step, NotebookNode, str | None, float]:
+            started = time.perf_counter()
+            place.mkdir(parents=True, exist_ok=True)
+            return step, *kernels.execute(step, place, threads, parent), time.perf_counter() - started
+
+        for steps in rounds:
+            places = [self._folder(step, out).path if step.is_scoreboard else step.source.parent for step in steps]
+            with ThreadPoolExecutor(self.processes) as pool, as_parent() as parent:
+                yield from pool.map(execute, steps, places, repeat(parent))
+
+    def _keep(
+        self, step: Step, notebook: NotebookNode, failure: str | None, out: Path | None, about: dict[str, str]
+    ) -> ResultFolder:
         reported = report.reported(notebook)
         if reported:
             first = reported[0]
@@ -207,56 +221,3 @@ class Batch:
 
 def _same_settings(first: Step, second: Step) -> bool:
     return (first.origin and first.origin.settings) == (second.origin and second.origin.settings)
-
-
-def _execute_in_kernel(step: Step, folder: Path) -> tuple[NotebookNode, str | None]:
-    """The executed notebook, and what went wrong if anything did."""
-    logging.getLogger("papermill").setLevel(logging.CRITICAL)
-    failure = None
-    with tempfile.TemporaryDirectory() as scratch:
-        path = Path(scratch, "notebook.ipynb")
-        nbformat.write(step.notebook, path)
-        try:
-            papermill.execute_notebook(
-                path,
-                path,
-                kernel_name="python3",  # this environment, which also listed and computed the jobs
-                cwd=folder,
-                progress_bar=False,
-                extra_arguments=["--log-level=CRITICAL"],  # or it reports the interrupt that begins its shutdown
-                request_save_on_cell_execute=False,
-                config=Config(KernelManager=Config(transport_encryption="auto")),
-            )
-        except papermill.PapermillExecutionError as error:
-            failure = f"failed in cell [{error.exec_count}] ({in_brief(error.ename, error.evalue)})"
-        except RuntimeError as error:  # what nbclient and jupyter_client raise for a kernel that is gone
-            raise InputError(
-                f"The kernel of {step.source.stem} stopped ({str(error).rstrip('.')}), perhaps for lack of memory; "
-                "finished jobs are stored, and the same command resumes."
-            ) from None
-        notebook = nbformat.read(path, 4)
-    for name in ("input_path", "output_path"):
-        notebook.metadata.papermill.pop(name, None)
-    return notebook, failure
-
-
-@contextmanager
-def _naming_users_errors() -> Iterator[None]:
-    """An error in a user's job is one sentence with their line. One in advlib keeps its traceback."""
-    try:
-        yield
-    except InputError:
-        raise
-    except Exception as error:
-        frames = [(frame, line) for frame, line in traceback.walk_tb(error.__traceback__) if _is_users(frame)]
-        if not frames:
-            raise
-        place = traceback.StackSummary.extract(iter(frames))[-1]
-        cause = in_brief(type(error).__name__, error)
-        line = f", at `{place.line}`" if place.line else ""  # a worker does not have the notebook's text
-        raise InputError(f"A job failed in {place.name}{line} ({cause}).") from error
-
-
-def _is_users(frame: Any) -> bool:
-    module = frame.f_globals.get("__name__") or ""
-    return is_followed(module) and module.partition(".")[0] != "advlib"

@@ -16,7 +16,7 @@ from IPython.utils.capture import capture_output
 from nbformat import NotebookNode
 from traitlets.config import Config
 
-from advlib.errors import InputError
+from advlib.errors import InputError, in_brief
 from advlib.experiments import Grid
 from advlib.experiments.setups import NetworksLacking
 from advlib.running.notebook import ComputesTooEarly
@@ -78,11 +78,6 @@ def variables_after(cells: Sequence[NotebookNode], source: Path) -> dict[str, An
             if error:
                 raise InputError(f"{source.stem} failed in cell [{number}] ({in_brief(type(error).__name__, error)}).")
         return {name: value for name, value in shell.user_ns.items() if name not in shell.user_ns_hidden}
-
-
-def in_brief(kind: str, message: object) -> str:
-    first_line = str(message).partition("\n")[0].rstrip(".")
-    return f"{kind}: {first_line}" if first_line else kind
 
 
 def jobs_among(values: Iterable[Any], depth: int = 4) -> Iterator[Job]:

@@ -1,9 +1,10 @@
 """The `advlib` command. Commands import what they need, so that --help answers at once."""
 
 import argparse
+import io
 import sys
 from collections.abc import Callable, Sequence
-from functools import partial
+from importlib.metadata import version
 from pathlib import Path
 
 from advlib.errors import InputError
@@ -12,23 +13,26 @@ MAX_WORKERS = 256
 
 
 def _run(arguments: argparse.Namespace) -> None:
-    from advlib.running.batch import Batch, working_in_other_folders
-
-    if arguments.workers is not None and not 1 <= arguments.workers <= MAX_WORKERS:
-        raise InputError(f"--workers is {arguments.workers}; give a number from 1 to {MAX_WORKERS}.")
+    for name in ("workers", "threads"):
+        count = getattr(arguments, name)
+        if count is not None and not 1 <= count <= MAX_WORKERS:
+            raise InputError(f"--{name} is {count}; give a number from 1 to {MAX_WORKERS}.")
     if arguments.scheduler and (arguments.workers or arguments.slurm):
         raise InputError("--scheduler brings its own workers; leave out --workers and --slurm.")
-    cluster = None
-    if (arguments.workers or arguments.scheduler or arguments.slurm) and not arguments.dry_run:
-        from advlib.store.cluster import connect
+    if not arguments.dry_run:
+        from advlib.running.processes import start_importing
 
-        cluster = partial(connect, arguments.workers, arguments.scheduler, arguments.slurm)
+        start_importing()  # on another core, while this process does the same
+    from advlib.running.batch import Batch, working_in_other_folders
+    from advlib.running.spread import Spread
+
+    spread = Spread(arguments.workers, arguments.threads, arguments.scheduler, arguments.slurm)
     with working_in_other_folders():
-        batch = Batch(arguments.notebooks, arguments.profile, arguments.set)
+        batch = Batch(arguments.notebooks, arguments.profile, arguments.set, spread)
         if arguments.dry_run:
             batch.dry_run()
         else:
-            batch.run(arguments.out and arguments.out.expanduser(), cluster)
+            batch.run(arguments.out and arguments.out.expanduser())
 
 
 def _audit(arguments: argparse.Namespace) -> None:
@@ -56,6 +60,7 @@ def _init(arguments: argparse.Namespace) -> None:
 
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(prog="advlib", description="Bugs, features and attackability of images.")
+    parser.add_argument("--version", action="version", version=f"advlib {version('advlib')}")
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
 
     def command(name: str, action: Callable[[argparse.Namespace], None], summary: str) -> Callable[..., object]:
@@ -73,7 +78,19 @@ def _parser() -> argparse.ArgumentParser:
     add("--set", action="append", default=[], metavar="KEY=VALUE", help="change a setting, such as seed=1")
     add("--out", type=Path, metavar="DIR", help="default: papermill_runs/<profile>, or <profile>-2 for other settings")
     add("--dry-run", action="store_true", help="list the jobs with their time and disk, and stop")
-    add("--workers", type=int, metavar="N", help="compute on N processes, each with a GPU where there are GPUs")
+    add(
+        "--workers",
+        type=int,
+        metavar="N",
+        help="processes side by side (default: one a core as memory allows, or one on a GPU)",
+    )
+    add(
+        "--threads",
+        type=int,
+        default=1,
+        metavar="N",
+        help="for each process on a CPU; it changes the rounding (default: 1)",
+    )
     add("--slurm", action="store_true", help="start the workers as SLURM jobs")
     add("--scheduler", metavar="ADDRESS", help="compute on an existing Dask cluster")
 
@@ -115,6 +132,8 @@ def _parser() -> argparse.ArgumentParser:
 
 
 def main(argv: Sequence[str] | None = None) -> int:
+    if isinstance(sys.stdout, io.TextIOWrapper):  # Windows writes to a file or a pipe in a code page without Greek
+        sys.stdout.reconfigure(errors="backslashreplace")
     arguments = _parser().parse_args(argv)
     try:
         arguments.command(arguments)

@@ -46,6 +46,11 @@ class Step:
             return Path(self.profile.dataset_name, self.source.name)
         return Path(self.source.name)
 
+    @property
+    def is_independent(self) -> bool:
+        """Whether it says what it needs, and so waits for no other notebook."""
+        return self.jobs is not None and not self.is_scoreboard
+
     def note_use(self, name: str, changes: list[str], used: Profile) -> None:
         """A notebook may pass other settings to `advlib.start` than those it was handed. What it used counts."""
         values = comparable(used.model_dump(mode="json"))

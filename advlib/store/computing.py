@@ -1,5 +1,6 @@
 """Serving a job's result from the store, and computing it first if there is none."""
 
+import copy
 import shutil
 import sys
 import time
@@ -168,7 +169,7 @@ class Work:
 
     def _load(self, name: str) -> Result | None:
         entry = read_entry(self.folder / f"{name}.safetensors", self._store._input_digests(self._node))
-        return entry.result if entry else None
+        return copy.deepcopy(entry.result) if entry else None  # Windows cannot replace a file that is still mapped
 
     def _save(self, name: str, result: Result) -> None:
         self.folder.mkdir(exist_ok=True)

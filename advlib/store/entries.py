@@ -87,7 +87,11 @@ def write_entry(path: Path, result: Result, record: dict[str, Any]) -> str:
     record = {**record, "names": list(result), "values": values, "digest": _content_digest(tensors | values)}
     temporary = path.with_suffix(".tmp")  # the key's lock is held, so the name is free
     try:
+        temporary.unlink(missing_ok=True)
+        temporary.touch()
+        usual_mode = temporary.stat().st_mode  # safetensors would let only the owner read it
         save_file(tensors, temporary, metadata={"advlib": json.dumps(record)})
+        temporary.chmod(usual_mode)
         temporary.replace(path)
     except (OSError, SafetensorError) as error:
         temporary.unlink(missing_ok=True)
@@ -110,6 +114,7 @@ def read_entry(path: Path, inputs: dict[str, str]) -> Entry | None:
             raise ValueError("its content does not match its digest")
     except (SafetensorError, ValueError, KeyError, TypeError) as error:
         warnings.warn(f"The store entry {path} is damaged ({error}) and will be computed again.", stacklevel=2)
+        result = {}  # Windows cannot remove a file that is still mapped
         path.unlink(missing_ok=True)
         return None
     return Entry(result, record)

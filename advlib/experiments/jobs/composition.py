@@ -99,7 +99,8 @@ class Attack(Job):
             return 0 if abs(share - goal) < 0.015 else share - goal
 
         scale = brentq(excess, 0, 1, rtol=0.005) if excess(1) > 0 else 1
-        return attack(scale) | {"budget": torch.full_like(attack(scale)["label"], scale * self.eps, dtype=torch.double)}
+        budget = torch.full(attack(scale)["label"].shape, scale * self.eps, dtype=torch.double)
+        return attack(scale) | {"budget": budget}
 
     def _scaled(self, work: Work, scale: float) -> Result:
         model, (images, labels, classes) = work.get(self.model), work.get(self.data)

@@ -1,0 +1,85 @@
+"""The processes that a run starts on this machine. This module needs no torch, so it can start them early.
+
+Importing the libraries takes longer than most notebooks do. So on Linux one process imports them, and every worker and
+kernel is a fork of it. Elsewhere forking is unsafe, and each imports them anew.
+"""
+
+import multiprocessing
+import os
+import signal
+import sys
+import threading
+from collections.abc import Iterator
+from concurrent.futures import ProcessPoolExecutor
+from contextlib import chdir, contextmanager, suppress
+from dataclasses import dataclass
+from multiprocessing import forkserver
+from pathlib import Path
+from typing import Any
+
+CAN_FORK = sys.platform == "linux"
+CONTEXT: Any = multiprocessing.get_context("forkserver" if CAN_FORK else "spawn")
+
+
+def start_importing() -> None:
+    if CAN_FORK:
+        CONTEXT.set_forkserver_preload(["advlib.running.preloaded"])
+        with chdir(Path(__file__).parents[2]):  # it imports from the current folder, which should have this advlib
+            forkserver.ensure_running()
+
+
+@dataclass(frozen=True)
+class Parent:
+    """What a new process takes over from the run. A fork would have its original's environment and random state."""
+
+    line: Any  # one end of a pipe
+    environment: dict[str, str]
+    search_path: list[str]
+
+    def follow(self) -> None:
+        """The first thing that a new process does. It ends when the line is closed."""
+        os.environ.clear()
+        os.environ.update(self.environment)
+        sys.path[:] = self.search_path
+        multiprocessing.set_start_method(None, force=True)  # the usual one, for the user's own code
+        import numpy as np
+        import torch
+
+        np.random.seed()
+        torch.default_generator.seed()
+        threading.Thread(target=self._end_with_the_line, daemon=True).start()
+
+    def _end_with_the_line(self) -> None:
+        with suppress(OSError):
+            self.line.poll(None)
+        os._exit(1)
+
+
+@contextmanager
+def as_parent() -> Iterator[Parent]:
+    """The processes that follow it end when the block does, or when this process is killed."""
+    start_importing()
+    theirs, ours = CONTEXT.Pipe(duplex=False)
+    with theirs, ours:
+        yield Parent(theirs, dict(os.environ), [each for each in sys.path if each])
+
+
+def _start_worker(parent: Parent, numbers: Any, gpus: int) -> None:
+    signal.signal(signal.SIGINT, signal.SIG_IGN)  # the run ends its workers
+    parent.follow()
+    if gpus > 1:
+        os.environ["ADVLIB_DEVICE"] = f"cuda:{numbers.get() % gpus}"
+
+
+@contextmanager
+def local_pool(workers: int, gpus: int = 0) -> Iterator[ProcessPoolExecutor]:
+    """Its workers talk over pipes, which no one else can reach. They take the `gpus` in turn as their "auto" device."""
+    numbers = CONTEXT.SimpleQueue()
+    for number in range(workers):
+        numbers.put(number)
+    with as_parent() as parent:
+        pool = ProcessPoolExecutor(workers, CONTEXT, _start_worker, (parent, numbers, gpus))
+        try:
+            yield pool
+        finally:
+            pool.shutdown(wait=False, cancel_futures=True)
