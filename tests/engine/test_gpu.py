@@ -1,12 +1,14 @@
 """The tuned path. The tests that need a GPU are skipped without one; the rest force that path onto the CPU."""
 
+import subprocess
+import sys
+
 import pytest
 import torch
 from helpers import ATTACKS, Wrapped, grey_images, linear
 
 import advlib
 from advlib._engine import acceleration
-from advlib._engine.devices import without_tf32
 from advlib.attacks.descent import length
 from advlib.running.cli import main
 
@@ -63,6 +65,7 @@ def test_half_precision_attacks_are_as_strong_and_budgets_exact(tuned, monkeypat
 def test_compiled_training_and_attacks_agree_with_plain_ones(tuned, monkeypatch, device, digits):
     images, labels = (each.to(device) for each in digits)
     monkeypatch.setattr(acceleration, "COMPILE_AFTER", 0)
+    assert acceleration._can_compile(images.device)
     graphs = torch._dynamo.utils.counters["stats"]
     before = graphs["unique_graphs"]
     model = advlib.build_model("tiny_plain", channels=1, device=device)
@@ -87,10 +90,29 @@ def test_the_batch_shrinks_when_memory_runs_out(attack):
     torch.testing.assert_close(shrunk.distance, plain.distance, rtol=5e-3, atol=0)
 
 
-def test_tf32_is_switched_off_and_back():
-    with without_tf32(torch.device("cuda")):
-        assert not torch.backends.cudnn.allow_tf32
-    assert torch.backends.cudnn.allow_tf32
+TF32 = """
+import torch
+from advlib._engine.devices import without_tf32
+from torch.backends import cuda, cudnn
+
+def state():
+    return [each.fp32_precision for each in (cudnn.conv, cudnn.rnn, cuda.matmul)]
+
+{}
+before = state()
+with without_tf32(torch.device("cuda")):
+    assert state() == ["ieee"] * 3
+    assert not cudnn.allow_tf32 and not cuda.matmul.allow_tf32
+assert state() == before
+"""
+
+
+@pytest.mark.parametrize(
+    "setting", ["", "torch.set_float32_matmul_precision('high')", "torch.backends.fp32_precision = 'tf32'"]
+)
+def test_tf32_is_switched_off_and_back_however_it_was_switched_on(setting):
+    """Each in a process of its own, since torch's switches cannot all be put back."""
+    subprocess.run([sys.executable, "-c", TF32.format(setting)], check=True)
 
 
 @needs_gpu

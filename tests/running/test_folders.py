@@ -7,7 +7,7 @@ import pandas as pd
 import pytest
 from helpers import PARAMETERS, START, write_notebook
 
-from advlib.running import batch
+from advlib.running import kernels
 from advlib.running.cli import main
 
 REPORT = """
@@ -32,7 +32,7 @@ def contents(folder):
 
 @pytest.mark.parametrize("name", ["index.html", "claims.csv", "mine.ipynb", "notes.txt", "advlib-run.json"])
 def test_someone_elses_folder_is_refused_before_any_work(name, capsys, monkeypatch):
-    monkeypatch.setattr(batch, "_execute_in_kernel", pytest.fail)
+    monkeypatch.setattr(kernels, "execute", pytest.fail)
     Path("out").mkdir()
     Path("out", name).write_text("theirs")
     assert run(notebook(), "20", "--out", "out") == 1
@@ -82,13 +82,13 @@ def test_the_report_says_what_the_notebook_used(parameters, start, options, seed
 
 
 def test_a_run_keeps_its_starting_settings_and_cells(monkeypatch):
-    def edit_then_execute(*arguments, execute=batch._execute_in_kernel):
+    def edit_then_execute(*arguments, execute=kernels.execute):
         Path("mine.yaml").write_text("extends: demo\nseed: 2")
         notebook(report="1 / 0")
         return execute(*arguments)
 
     Path("mine.yaml").write_text("extends: demo\nseed: 1")
-    monkeypatch.setattr(batch, "_execute_in_kernel", edit_then_execute)
+    monkeypatch.setattr(kernels, "execute", edit_then_execute)
     assert run(notebook(parameters='profile = "mine.yaml"')) == 0
     assert pd.read_csv("papermill_runs/mine/tables/mine.csv").seed.tolist() == [1]
 

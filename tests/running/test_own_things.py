@@ -95,7 +95,7 @@ def keys(profile, *notebooks):
     return {node.key: node.job for node in Batch(notebooks, f"{HOME / profile}.yaml", []).nodes}
 
 
-@pytest.mark.parametrize("options", [[], pytest.param(["--workers=2"], marks=pytest.mark.slow)])
+@pytest.mark.parametrize("options", [["--workers=2"], pytest.param(["--workers=1"], marks=pytest.mark.slow)])
 def test_own_images_networks_attacks_and_recipes_give_the_papers_tables(options):
     assert run("trained", "11", "22", "33", "--out=out", "--set=a.fmn_steps=5", *options) == 0
     a2, b8, recipes = (pd.read_csv(f"out/tables/{name}.csv") for name in ("A2", "B8", "recipes"))

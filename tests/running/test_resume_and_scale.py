@@ -7,6 +7,7 @@ import site
 import subprocess
 import sys
 import time
+from dataclasses import dataclass
 from itertools import product
 from pathlib import Path
 
@@ -15,11 +16,12 @@ import psutil
 import pytest
 from helpers import TINY, blocks, random_pixels, write_class_folders
 
-from advlib.experiments.jobs import Fit, Images
+from advlib import InputError
+from advlib.experiments.jobs import Images
 from advlib.experiments.project import HOME
 from advlib.running.cli import main
-from advlib.store import Store, in_order, resolve
-from advlib.training import Recipe
+from advlib.store import Job, Store, resolve
+from advlib.store.workers import compute
 
 pytestmark = pytest.mark.slow
 CHANGES = [f"--set={change}" for change in TINY]
@@ -33,6 +35,13 @@ def wait_for(condition, seconds=120):
     return result
 
 
+def is_working(process):
+    try:
+        return process.status() != psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return False
+
+
 def tables(out):
     return {path.name: path.read_text() for path in out.glob("tables/*.csv")}
 
@@ -43,36 +52,22 @@ def test_a_run_that_is_killed_again_and_again_ends_with_the_same_tables(tmp_path
     notebook.cells.insert(2, nbformat.v4.new_code_cell(often))
     nbformat.write(notebook, tmp_path / "mine.ipynb")
 
-    def start(name):
+    def start(name, workers=2):
         command = [Path(sys.executable).with_name("advlib"), "run", "mine", *CHANGES, "--set=b.training.epochs=6"]
-        return subprocess.Popen([*command, "--out", name], env=os.environ | {"ADVLIB_CACHE": f"{name}_store"})
+        return subprocess.Popen(
+            [*command, "--out", name, f"--workers={workers}"], env=os.environ | {"ADVLIB_CACHE": f"{name}_store"}
+        )
 
-    assert start("unbroken").wait() == 0
+    assert start("unbroken", workers=1).wait() == 0
     for moment in ("Fit*.partial/state.safetensors", "Distances*.partial/*.safetensors", "Predictions*"):
         process = start("killed")
         wait_for(lambda moment=moment: any((tmp_path / "killed_store/v1").glob(moment)))
+        family = psutil.Process(process.pid).children(recursive=True)
         process.kill()
         assert process.wait() == -signal.SIGKILL
+        wait_for(lambda family=family: not any(map(is_working, family)))
     assert start("killed").wait() == 0
     assert tables(tmp_path / "killed") == tables(tmp_path / "unbroken") != {}
-
-
-def test_two_workers_on_loopback_finish_although_one_is_killed_mid_job(tmp_path):
-    cluster = pytest.importorskip("advlib.store.cluster", exc_type=ValueError)
-    fits = resolve(Fit(Images("digits", "train"), "tiny_plain", Recipe(epochs=30), seed) for seed in range(3))
-    store, threads = Store(tmp_path), os.environ.get("MKL_NUM_THREADS")
-    with cluster.connect(2, None, False, store) as client:
-        family = psutil.Process(), *psutil.Process().children(recursive=True)
-        assert {each.laddr.ip for one in family for each in one.net_connections() if each.status == "LISTEN"} == {
-            "127.0.0.1"
-        }
-        pids, finished = client.run(os.getpid), cluster.compute(client, in_order(fits), store, "cpu")
-        assert next(finished) == fits[0].inputs[0]
-        busy = wait_for(lambda: [worker for worker, keys in client.call_stack().items() if "Fit" in str(keys)])
-        os.kill(pids[busy[0]], signal.SIGKILL)
-        assert set(finished) == set(fits)
-    assert store.missing(in_order(fits)) == []
-    assert os.environ.get("MKL_NUM_THREADS") == threads  # the workers' setting does not reach the notebooks
 
 
 def test_joining_a_scheduler(tmp_path, monkeypatch, capsys):
@@ -99,7 +94,7 @@ def pretend_slurm(tmp_path, monkeypatch):
     """sbatch runs the job's script on this machine, and the scheduler listens on loopback."""
     scripts = {
         "sbatch": f'cp "$1" {tmp_path}/job.sh; setsid bash {tmp_path}/job.sh >{tmp_path}/job.log 2>&1 & echo $!',
-        "scancel": 'kill -- -"$1"',
+        "scancel": 'kill -- -"$1" || true',
     }
     for name, script in scripts.items():
         (tmp_path / name).write_text(f"#!/bin/bash\n{script}\n")
@@ -111,13 +106,43 @@ def pretend_slurm(tmp_path, monkeypatch):
         yield
 
 
-@pytest.mark.parametrize("slurm", [False, True])
-def test_a_cluster_that_advlib_starts_lets_no_one_else_in(slurm, tmp_path, pretend_slurm):
+@dataclass(frozen=True)
+class Outlasting(Job):
+    """Its SLURM job reaches the walltime after each of its steps, which are checkpoints unless it `stalls`."""
+
+    steps: int
+    stalls: bool = False
+
+    def compute(self, work):
+        step = (work._load("state") or {"step": 0})["step"]
+        if step < self.steps:
+            if not self.stalls:
+                work._save("state", {"step": step + 1})
+            os.killpg(0, signal.SIGKILL)
+        return {"steps": step}
+
+
+def test_slurm_jobs_that_reach_their_walltime_are_replaced_for_as_long_as_the_work_goes_on(tmp_path, pretend_slurm):
+    cluster = pytest.importorskip("advlib.store.cluster", exc_type=ValueError)
+    store, impatient = Store(tmp_path / "store"), {"deploy.lost-worker-timeout": "1s", "scheduler.allowed-failures": 0}
+    going_on, stalling = (resolve([job]) for job in (Outlasting(2), Outlasting(1, stalls=True)))
+    with (
+        cluster.dask.config.set({f"distributed.{name}": each for name, each in impatient.items()}),
+        cluster.connect(1, None, store) as client,
+    ):
+        pool = client.get_executor(pure=False)
+        assert list(compute(pool, going_on, store, "cpu", lost=cluster.LOST)) == going_on
+        with pytest.raises(InputError, match="Workers keep dying on Outlasting"):
+            list(compute(pool, stalling, store, "cpu", lost=cluster.LOST))
+    assert store.open(going_on[0]) == {"steps": 2}
+
+
+def test_a_cluster_that_advlib_starts_lets_no_one_else_in(tmp_path, pretend_slurm):
     cluster = pytest.importorskip("advlib.store.cluster", exc_type=ValueError)
     distributed, store, before = cluster.distributed, Store(tmp_path / "store"), listening_ports()
-    with cluster.connect(1, None, slurm, store) as client:
+    with cluster.connect(1, None, store) as client:
         nodes = resolve([Images("digits", "test")])
-        assert list(cluster.compute(client, nodes, store, "cpu")) == nodes
+        assert list(compute(client.get_executor(), nodes, store, "cpu")) == nodes
         (worker,) = client.scheduler_info()["workers"].items()
         assert {address[:6] for address in (client.scheduler.address, worker[0], worker[1]["nanny"])} == {"tls://"}
 
@@ -136,7 +161,7 @@ def test_a_cluster_that_advlib_starts_lets_no_one_else_in(slurm, tmp_path, prete
             connection.request("GET", path)
             assert connection.getresponse().status == 404
         key_files = store.folder.glob(".dask-jobqueue.worker.key.*")
-        assert [file.stat().st_mode & 0o777 for file in key_files] == ([0o600] if slurm else [])
+        assert [file.stat().st_mode & 0o777 for file in key_files] == [0o600]
 
 
 @pytest.mark.parametrize("source", ["wheel", "git"])

@@ -1,8 +1,11 @@
 """The command line and the notebooks, end to end."""
 
+import os
 import re
 import subprocess
 import sys
+from importlib.metadata import version
+from pathlib import Path
 
 import nbformat
 import numpy as np
@@ -91,7 +94,7 @@ def own_notebook(folder, old="", new="", offset=0):
     return path
 
 
-@pytest.mark.parametrize("options", [[], pytest.param(["--workers", "2"], marks=pytest.mark.slow)])
+@pytest.mark.parametrize("options", [["--workers", "1"], ["--workers", "2"]])
 def test_a_kind_of_job_from_a_notebook_is_listed_cached_and_never_stale(options, tmp_path, capsys, monkeypatch):
     monkeypatch.setenv("ADVLIB_CACHE", "a_relative_store")
     folder = tmp_path / "elsewhere"
@@ -118,12 +121,12 @@ def test_a_kind_of_job_from_a_notebook_is_listed_cached_and_never_stale(options,
         assert f"{todo} of 2 jobs to do" in capsys.readouterr().out
 
 
-@pytest.mark.parametrize("options", [[], pytest.param(["--workers", "1"], marks=pytest.mark.slow)])
+@pytest.mark.parametrize("options", [["--workers", "1"], ["--workers", "2"]])
 def test_an_error_in_a_users_job_is_one_sentence_with_their_line(options, tmp_path, capsys):
     assert run(own_notebook(tmp_path, "**2", "/ 0"), *options) == 1
     (line,) = capsys.readouterr().err.splitlines()
     assert re.search(r"A job failed in compute.* \(ZeroDivisionError", line)
-    assert options or "self.side/ 0" in line
+    assert "self.side/ 0" in line
 
 
 def test_the_dry_run_computes_nothing_even_if_the_notebook_would(tmp_path, capsys):
@@ -181,6 +184,12 @@ def test_plain_papermill_refuses_a_misspelt_parameter(tmp_path):
     with pytest.raises(papermill.PapermillExecutionError, match="did you mean 'profile'"):
         papermill.execute_notebook(NOTEBOOKS[0], "out.ipynb", {"proflie": "laptop"}, progress_bar=False)
     assert not (tmp_path / "store").exists()
+
+
+def test_the_version_and_the_help_print_in_a_windows_code_page():
+    command, environment = Path(sys.executable).with_name("advlib"), os.environ | {"PYTHONIOENCODING": "cp1252"}
+    assert b"JS_" in subprocess.check_output([command, "audit", "--help"], env=environment)
+    assert subprocess.check_output([command, "--version"], text=True) == f"advlib {version('advlib')}\n"
 
 
 def test_help_does_not_import_torch():

@@ -1,0 +1,133 @@
+"""Workers and kernels on this machine."""
+
+import multiprocessing
+import os
+import time
+from pathlib import Path
+from types import SimpleNamespace
+
+import nbformat
+import pandas as pd
+import psutil
+import pytest
+import torch
+from helpers import PARAMETERS, START, TINY, write_notebook
+
+from advlib.experiments.jobs import Images
+from advlib.running import kernels, processes, spread
+from advlib.running.cli import main
+from advlib.store import resolve
+
+JOB = """
+import os, signal, time, psutil, torch
+from dataclasses import dataclass
+from pathlib import Path
+from advlib.store import Job
+
+@dataclass(frozen=True)
+class Probe(Job):
+    number: int
+
+    def compute(self, work):
+        {}
+        return {{"threads": torch.get_num_threads(), "sockets": len(psutil.Process().net_connections())}}
+"""
+
+
+def probing(body="pass", name="probe"):
+    report = 'run.table("probes", [*run.get(probes), {"threads": torch.get_num_threads(), "sockets": 0}], "")'
+    cells = START, JOB.format(body), ("jobs", "probes = [Probe(number) for number in range(3)]"), report
+    return str(write_notebook(Path(f"{name}.ipynb"), ("parameters", PARAMETERS), *cells))
+
+
+@pytest.mark.parametrize(("options", "threads"), [([], 1), (["--threads=3"], 3)])
+@pytest.mark.parametrize("workers", [1, 2])
+def test_jobs_and_notebooks_have_the_same_threads_for_any_number_of_workers(workers, options, threads):
+    before = torch.get_num_threads()
+    assert main(["run", probing(), f"--workers={workers}", "--out=out", *options]) == 0
+    probes = pd.read_csv("out/tables/probes.csv")
+    assert (probes.threads.tolist(), torch.get_num_threads()) == ([threads] * 4, before)
+    assert workers == 1 or not probes.sockets.any()
+
+
+def test_the_tables_are_the_same_for_any_number_of_workers(monkeypatch):
+    for workers in ("1", "3"):
+        monkeypatch.setenv("ADVLIB_CACHE", f"store{workers}")
+        changes = [f"--set={change}" for change in (*TINY, "a={ensemble_size: 1, adversary: {steps: 1}}")]
+        assert main(["run", "11", "21", *changes, "--workers", workers, "--out", workers]) == 0
+    first, second = ({path.name: path.read_bytes() for path in Path(out).glob("tables/*.csv")} for out in "13")
+    assert first == second
+    assert {"A2.csv", "B2.csv", "B3.csv"} <= set(first)
+
+
+def test_a_worker_that_dies_leaves_its_job_to_fewer(capsys):
+    once = (
+        'if self.number == 1 and not Path("died").exists(): Path("died").mkdir(); os.kill(os.getpid(), signal.SIGKILL)'
+    )
+    assert main(["run", probing(once), "--workers=2", "--out=out"]) == 0
+    assert "a worker died, perhaps for lack of memory; going on with 1." in capsys.readouterr().err
+    assert len(pd.read_csv("out/tables/probes.csv")) == 4
+
+
+def test_a_failure_ends_the_other_workers_at_once(capsys):
+    assert main(["run", probing("time.sleep(1 / self.number * 600)"), "--workers=2"]) == 1
+    assert "ZeroDivisionError" in capsys.readouterr().err
+    deadline = time.monotonic() + 60
+    while multiprocessing.active_children():
+        assert time.monotonic() < deadline
+
+
+@pytest.mark.parametrize(
+    ("dataset", "cores", "limit", "free_gb", "expected"),
+    [
+        ("digits", 8, "", 30, 8),
+        ("digits", 8, "3", 30, 3),
+        ("digits", 8, "", 4.5, 4),
+        ("cifar10", 8, "", 4.5, 2),
+        ("cifar10", 8, "", 0.5, 1),
+    ],
+)
+def test_the_processes_fit_the_cores_and_the_memory(dataset, cores, limit, free_gb, expected, monkeypatch):
+    monkeypatch.setenv("OMP_NUM_THREADS", limit)
+    monkeypatch.setattr(spread, "cpu_count", lambda only_physical_cores: cores)
+    monkeypatch.setattr(psutil, "virtual_memory", lambda: SimpleNamespace(available=int(free_gb * 2**30)))
+    nodes = resolve([Images(dataset, "train")])
+    assert spread.Spread().processes(nodes, torch.device("cpu")) == expected
+    assert spread.Spread().processes(nodes, torch.device("cuda")) == 1
+
+
+LIKE_ANY_KERNEL = """
+import multiprocessing, os, matplotlib.pyplot as plt, numpy as np, torch, beside
+assert not hasattr(torch, "touched") and os.environ["A_SETTING"] == "now"
+torch.touched = True
+assert multiprocessing.get_start_method(allow_none=True) in (None, multiprocessing.get_all_start_methods()[0])
+left_open = open("draws.txt", "a")
+left_open.write(f"{np.random.rand()} {torch.rand(1).item()} ")
+plt.plot([1, 2])
+"""
+
+
+@pytest.mark.parametrize("forks", [True, pytest.param(False, marks=pytest.mark.slow)])
+def test_each_notebook_gets_a_fresh_and_ordinary_kernel(forks, monkeypatch):
+    """Where forking is unsafe, kernels and workers start anew."""
+    processes.start_importing()
+    if not forks:
+        monkeypatch.setattr(kernels, "CAN_FORK", False)
+        monkeypatch.setattr(processes, "CONTEXT", multiprocessing.get_context("spawn"))
+        monkeypatch.setattr(processes, "CAN_FORK", False)
+    monkeypatch.setenv("A_SETTING", "now")
+    notebooks = [str(write_notebook(Path("mine", f"{name}.ipynb"), LIKE_ANY_KERNEL)) for name in "ab"]
+    Path("mine/beside.py").touch()
+    assert main(["run", *notebooks, probing(), "--out=out", "--workers=2"]) == 0
+    assert len(set(Path("mine/draws.txt").read_text().split())) == 4
+    assert "image/png" in nbformat.read("out/b.ipynb", 4).cells[0].outputs[-1].data
+
+
+@pytest.mark.skipif(os.name != "posix", reason="file modes")
+def test_a_group_can_share_a_store():
+    before = os.umask(0o002)
+    try:
+        assert main(["run", probing(), "--workers=1"]) == 0
+    finally:
+        os.umask(before)
+    assert {path.stat().st_mode & 0o660 for path in Path("store").rglob("*")} == {0o660}
