@@ -7,6 +7,10 @@ from difflib import get_close_matches
 class InputError(ValueError):
     """One sentence with the cause and the fix. The command line prints it without a traceback."""
 
+    def _render_traceback_(self) -> list[str]:
+        """And so does a notebook; `%debug` still finds where it came from."""
+        return [f"{type(self).__name__}: {self}"]
+
 
 def in_brief(kind: str, message: object) -> str:
     """An error's kind and the first line of its message."""

@@ -113,3 +113,20 @@ TINY = [
     "a={training: {epochs: 3}, steps: 5, relative_step: 0.5, untargeted_steps: 2, attacked_seeds: 1, test_images: 60}",
     "b={training: {epochs: 2}, detector: {epochs: 3}, test_images: 60, comparison_images: 12}",
 ]
+
+# For a browser: the lowest contrast, by WCAG's formula, of any visible text within the elements that it is given.
+LOWEST_CONTRAST = """elements => {
+  const channels = colour => colour.match(/[\\d.]+/g).map(Number);
+  const linear = value => (value /= 255) <= 0.04045 ? value / 12.92 : ((value + 0.055) / 1.055) ** 2.4;
+  const brightness = ([r, g, b]) => 0.2126 * linear(r) + 0.7152 * linear(g) + 0.0722 * linear(b) + 0.05;
+  const behind = element => {
+    const colour = channels(getComputedStyle(element).backgroundColor);
+    return colour[3] === 0 ? behind(element.parentElement) : colour;
+  };
+  const isWords = node => node.nodeType === 3 && /\\w/.test(node.data);
+  const hasText = element => element.offsetHeight && [...element.childNodes].some(isWords);
+  return Math.min(...elements.flatMap(each => [each, ...each.querySelectorAll("*")]).filter(hasText).map(element => {
+    const pair = [channels(getComputedStyle(element).color), behind(element)].map(brightness);
+    return Math.max(...pair) / Math.min(...pair);
+  }));
+}"""

@@ -35,7 +35,7 @@ class _ByCells(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, images: Tensor, stem: Stem) -> Tensor:
         ctx.stem, ctx.size = stem, images.shape[2:]
-        return stem.layer(images)
+        return stem.layer(images.detach())  # or autocast, in torch 2.9, would cache a copy with no gradient
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None]:

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from advlib.auditing.results import AuditReport, draw_curves, embedded_figure, embedded_picture, save_report
 from advlib.display import plots
-from advlib.display.formatting import readable, render
+from advlib.display.formatting import as_html, readable, render
 from advlib.experiments.intervals import paired_percent
 
 SHOWN = 8
@@ -75,8 +75,8 @@ class AuditComparison:
             comparison=self,
             first=next(iter(self.reports.values())),
             chart=chart,
-            curves=self._readable(self.curves()).to_html(index=False, border=0),
-            differences=self._readable(self.differences()).to_html(index=False, border=0),
+            curves=as_html(self._readable(self.curves())),
+            differences=as_html(self._readable(self.differences())),
             different=zip(self.most_different().iterrows(), map(embedded_picture, self.pictures), strict=True),
         )
 

@@ -15,7 +15,7 @@ from torch import Tensor
 
 from advlib.auditing.export import as_picture
 from advlib.display import plots
-from advlib.display.formatting import readable, render, spreadsheet_safe
+from advlib.display.formatting import BOM, as_html, readable, render, spreadsheet_safe
 from advlib.errors import InputError
 from advlib.experiments.intervals import percent
 from advlib.robustness import accuracy_curve
@@ -43,7 +43,7 @@ def check_free(folder: Path) -> None:
 
 def save_report(folder: Path, table: pd.DataFrame, page: str) -> Path:
     folder = folder.expanduser()
-    texts = {"samples.csv": spreadsheet_safe(table).to_csv(), "index.html": page}
+    texts = {"samples.csv": BOM + spreadsheet_safe(table).to_csv(), "index.html": page}
     files = {folder / name: text.encode(errors="replace") for name, text in texts.items()}
     if any(path.exists() and path.read_bytes() != content for path, content in files.items()):
         check_free(folder)
@@ -64,7 +64,7 @@ def embedded_picture(image: Tensor) -> str:
 
 
 def embedded_figure() -> str:
-    return _embedded(plots.to_png(dpi=100))
+    return _embedded(plots.to_png(dpi=160))
 
 
 def draw_curves(axis: Axes, reports: dict[str, "AuditReport"]) -> None:
@@ -73,13 +73,13 @@ def draw_curves(axis: Axes, reports: dict[str, "AuditReport"]) -> None:
     scale = 255 if first.settings["norm"] == "linf" else 1
     distances = pd.concat(report.table.distance for report in reports.values())
     furthest = max([*distances[np.isfinite(distances)], first.settings["robust"]])
-    for name, report in reports.items():
+    for (name, report), line in zip(reports.items(), plots.lines(), strict=False):
         curve = report.curve(np.linspace(0, 1.03 * furthest, 200).tolist())
-        axis.plot(curve.eps * scale, curve.accuracy, label=name.replace("$", r"\$"))
+        axis.plot(curve.eps * scale, curve.accuracy, label=name.replace("$", r"\$"), **line)
         axis.fill_between(curve.eps * scale, curve.accuracy_low, curve.accuracy_high, alpha=0.15, linewidth=0)
-    for kind, line in (("attackable", ":"), ("robust", "--")):
+    for kind, dashes in (("attackable", ":"), ("robust", "--")):
         if len({report.settings[kind] for report in reports.values()}) == 1:
-            axis.axvline(first.settings[kind] * scale, color=plots.GREY, linestyle=line, label=f"{kind} threshold")
+            axis.axvline(first.settings[kind] * scale, color=plots.GREY, linestyle=dashes, linewidth=1, label=kind)
     axis.set(xlabel="budget, in 255ths" if scale > 1 else "L2 budget", ylim=(0, 102), xlim=(0, None))
     axis.set_ylabel("accuracy, %" if first.table.label.notna().all() else "% of answers unchanged")
     axis.legend()
@@ -231,7 +231,7 @@ class AuditReport:
             report=self,
             charts=self._charts(),
             typical=self.table.loc[self.table.distance > 0, ["margin", "gradient"]].median(),
-            classes=shown.to_html(index=False, border=0),
+            classes=as_html(shown),
             hidden_classes=len(classes) - len(shown),
             gallery=[
                 (each, self.table.loc[each.row].to_dict(), three)

@@ -1,5 +1,7 @@
 """Interactive figures for JupyterLab. In a batch run each one draws its first view, as a plain picture."""
 
+import base64
+import math
 from collections.abc import Callable
 from html import escape
 from typing import Any
@@ -8,7 +10,7 @@ import ipywidgets as widgets
 import numpy as np
 import pandas as pd
 import torch
-from IPython.display import Image, display
+from IPython.display import display
 from matplotlib.axes import Axes
 from torch import Tensor, nn
 
@@ -18,6 +20,7 @@ from advlib.attackability import KINDS, SETTINGS, precision_recall
 from advlib.attacks.fixed_budget import bim, fgsm, pgd
 from advlib.data import Split
 from advlib.display import plots
+from advlib.display.saving import EXPLORER
 from advlib.js_delta import JSDelta
 from advlib.sharpness import loss_surface
 from advlib.tables import detection_labels
@@ -42,16 +45,20 @@ class Explorer:
         try:
             self.draw(**{name: control.value for name, control in self.controls.items()})
         except Exception as error:  # JupyterLab would show it only in its log, beside a stale picture
-            self.status.value = f'<b style="color:#b2182b">{escape(repr(error))}</b>'
+            self.status.value = f'<b style="color:#fff;background:#b2182b">{escape(repr(error))}</b>'
             raise
         self.picture.value, self.status.value = plots.to_png(DPI), ""
 
     def _ipython_display_(self) -> None:
-        if in_batch_notebook():
-            display(Image(bytes(self.picture.value)))
-        else:
+        """The first view goes with the widgets, and is what a saved notebook keeps: see `saving`."""
+        shown: dict[str, Any] = {
+            "image/png": base64.b64encode(self.picture.value).decode(),
+            "text/plain": "An explorer",
+        }
+        if not in_batch_notebook():
             row = widgets.HBox(list(self.controls.values()), layout={"flex_flow": "row wrap"})
-            display(widgets.VBox([row, self.status, self.picture]))
+            shown = widgets.VBox([row, self.status, self.picture])._repr_mimebundle_() | shown
+        display(shown, raw=True, metadata={EXPLORER: True})
 
 
 def _index_slider(description: str, count: int) -> widgets.IntSlider:
@@ -60,7 +67,12 @@ def _index_slider(description: str, count: int) -> widgets.IntSlider:
 
 def _budget_slider(description: str, eps: float, top: float) -> widgets.FloatSlider:
     return widgets.FloatSlider(
-        round(eps * 255, 1), min=0, max=round(min(top, 1) * 255), step=0.1, description=f"{description} × 255", **SLIDER
+        round(eps * 255, 2),
+        min=0,
+        max=math.ceil(min(top, 1) * 255),
+        step=0.1 if top > 0.04 else 0.02,
+        description=f"{description} × 255",
+        **SLIDER,
     )
 
 
@@ -91,17 +103,19 @@ def attack(model: nn.Module, metric: JSDelta, data: Split, eps: float) -> Explor
         own, theirs = logits(model, pair).softmax(1).cpu(), metric.probabilities(pair)
         before, after = own.argmax(1, keepdim=True)
         verdict = "unchanged"
-        if before != after:
+        if before != after and not metric.scale(before, after) > 0:
+            verdict = "no reference images"
+        elif before != after:
             verdict = f"JS_Δ = {metric(source, before, result.images, after).item():.2f}"
 
-        axes = plots.subplots(5, 2.3, 3, width_ratios=[1, 1, 1, 1.3, 1.3])
+        axes = plots.subplots(5, 2.3, 3, one_row=True, width_ratios=[1, 1, 1, 1.3, 1.3])
         _show(axes[0], source, data.classes[before])
         _show(axes[1], plots.amplified(result.images - source), "perturbation\n(amplified)")
         _show(axes[2], result.images, f"{data.classes[after]}\n{verdict}")
         shown = (own.amax(0) + theirs.amax(0)).argsort(descending=True)[:5].flip(0)
         for axis, title, values in ((axes[3], "attacked model", own), (axes[4], "ensemble", theirs)):
             for offset, label, colour, row_values in zip(
-                (0.2, -0.2), ("before", "after"), (plots.GREY, plots.RED), values, strict=True
+                (0.2, -0.2), ("before", "after"), ("0.75", plots.RED), values, strict=True
             ):
                 axis.barh(np.arange(len(shown)) + offset, row_values[shown].numpy(), 0.4, color=colour, label=label)
             axis.set(title=title, xlim=(0, 1), xlabel="probability")
@@ -124,23 +138,28 @@ def composition(samples: pd.DataFrame, adversarial: Callable[[str, float], Tenso
     budgets = samples.groupby("recipe", sort=False).eps.unique()
 
     def draw(recipe: str, eps: float, beta: tuple[float, float]) -> None:
-        eps = min(budgets[recipe], key=lambda measured: abs(measured - eps))  # the nearest that this recipe has
         rows = groups.get((recipe, eps), samples[:0])
         chosen = rows[rows.js_delta.clip(upper=1.5).between(*beta)].sort_values("js_delta")
-        left, right = plots.subplots(2, 5, 3)
+        left, right = plots.subplots(2, 5, 3, one_row=True)
         plots.js_histogram(left, rows.js_delta, plots.style_of(recipe)[1], bug_below=0)
         left.axvspan(*beta, color=plots.RED, alpha=0.12, linewidth=0)
         left.set_title(f"{plots.style_of(recipe)[0]} at ε = {in_255ths(eps)}")
         images = adversarial(recipe, eps)[chosen.image[:18].tolist()]
         _show(right, images, f"{len(chosen)} of {len(rows)} changed samples are in the range", 6, 3)
 
-    options = [(in_255ths(eps), eps) for eps in sorted(samples.eps.unique())]
-    return Explorer(
-        draw,
-        recipe=widgets.Dropdown(options=list(budgets.index), description="recipe"),
-        eps=widgets.SelectionSlider(options=options, index=len(options) // 3, description="ε", **SLIDER),
-        beta=widgets.FloatRangeSlider(value=(0, 0.1), min=0, max=1.5, step=0.01, description="β", **SLIDER),
-    )
+    recipes = widgets.Dropdown(options=list(budgets.index), description="recipe")
+    measured = widgets.SelectionSlider(options=[0], description="ε", **SLIDER)
+
+    def offer_its_budgets(*_: object) -> None:
+        own = sorted(budgets[recipes.value])
+        nearest = min(own, key=lambda eps: abs(eps - (measured.value or own[len(own) // 3])))
+        measured.options = [(in_255ths(eps), eps) for eps in own]
+        measured.value = nearest
+
+    offer_its_budgets()
+    recipes.observe(offer_its_budgets, "value")
+    beta = widgets.FloatRangeSlider(value=(0, 0.1), min=0, max=1.5, step=0.01, description="β", **SLIDER)
+    return Explorer(draw, recipe=recipes, eps=measured, beta=beta)
 
 
 def surface(model: nn.Module, clean: Tensor, adversarial: Tensor, ranked: pd.DataFrame, radius: float) -> Explorer:
@@ -153,7 +172,7 @@ def surface(model: nn.Module, clean: Tensor, adversarial: Tensor, ranked: pd.Dat
             f"sample with JS_Δ = {row.js_delta:.3f}": (adversarial, row.prediction),
         }
         losses = [loss_surface(model, images[row.image], y, reach / 255, 17, plane) for images, y in cases.values()]
-        axes = plots.subplots(2, 4.2, 3.6, subplot_kw={"projection": "3d"})
+        axes = plots.subplots(2, 4.2, 3.6, one_row=True, subplot_kw={"projection": "3d"})
         for axis, title, loss in zip(axes, cases, losses, strict=True):
             plots.loss_surface(axis, loss, top=max(each.max().item() for each in losses))
             axis.set_title(title)
@@ -173,16 +192,16 @@ def detection(
     scores: dict[str, pd.DataFrame],
     thresholds: dict[str, float],
 ) -> Explorer:
-    """Move ε_a, ε_r and the detector's threshold. The labels follow; the detectors stay as they were trained."""
+    """Move ε, and how many images the detector flags. The labels follow; the detectors stay as they were trained."""
 
-    def draw(kind: str, setting: str, eps_a: float, eps_r: float, threshold: float) -> None:
-        eps = (eps_a if kind == "attackable" else eps_r) / 255
+    def draw(kind: str, setting: str, budget: float, count: int) -> None:
+        eps = budget / 255
         truth = detection_labels(distances, target, kind, eps)[setting]
         deep = scores[kind].deep.to_numpy()
-        flagged = np.argsort(-deep)[: (deep > threshold).sum()]
+        flagged = np.argsort(-deep)[:count]
         hits = truth[flagged]
 
-        left, middle, right = plots.subplots(3, 3.6, 3.2)
+        left, middle, right = plots.subplots(3, 3.6, 3.2, one_row=True)
         if truth.any():
             precision, recall = precision_recall(truth, deep)
             left.step(recall, precision)
@@ -193,12 +212,17 @@ def detection(
         _show(middle, images[flagged[hits][:20]], f"{hits.sum()} flagged rightly", 5, 4)
         _show(right, images[flagged[~hits][:20]], f"{(~hits).sum()} flagged wrongly", 5, 4)
 
-    top = 2 * thresholds["robust"]
+    kinds = widgets.Dropdown(options=KINDS, description="kind")
+    budget = _budget_slider("ε", thresholds[kinds.value], 2 * thresholds["robust"])
+
+    def go_to_its_threshold(*_: object) -> None:
+        budget.value = round(255 * thresholds[kinds.value], 2)
+
+    kinds.observe(go_to_its_threshold, "value")
     return Explorer(
         draw,
-        kind=widgets.Dropdown(options=KINDS, description="kind"),
+        kind=kinds,
         setting=widgets.Dropdown(options=SETTINGS, value="uni", description="setting"),
-        eps_a=_budget_slider("ε_a", thresholds["attackable"], top),
-        eps_r=_budget_slider("ε_r", thresholds["robust"], top),
-        threshold=widgets.FloatSlider(0.3, min=0, max=1, step=0.01, description="flag above", **SLIDER),
+        budget=budget,
+        count=widgets.IntSlider(len(images) // 5, 0, len(images), description="images flagged", **SLIDER),
     )

@@ -1,5 +1,6 @@
 """Numbers and tables as people read them."""
 
+from functools import cache
 from typing import Any
 
 import jinja2
@@ -8,12 +9,27 @@ import pandas as pd
 from advlib.units import as_budget, number, with_interval
 
 DATASET_TITLES = {"digits": "digits", "cifar10": "CIFAR-10", "cifar100": "CIFAR-100", "svhn": "SVHN"}
+BOM = "\ufeff"  # at the start of a CSV file, it tells a spreadsheet that the text is UTF-8
 
 
 def render(template: str, **values: Any) -> str:
     """Fill one of the package's HTML templates. Text stays text."""
-    pages = jinja2.Environment(loader=jinja2.PackageLoader("advlib.display"), autoescape=True, trim_blocks=True)
-    return pages.get_template(template).render(**values)
+    return _templates().get_template(template).render(**values)
+
+
+@cache
+def _templates() -> jinja2.Environment:
+    return jinja2.Environment(loader=jinja2.PackageLoader("advlib.display"), autoescape=True, trim_blocks=True)
+
+
+def heading(column: str) -> str:
+    """A column's name in words. Symbols such as ε_f and D_R keep their underscore."""
+    return column.replace("_", " ") if column.islower() and column.isascii() else column
+
+
+def as_html(table: pd.DataFrame) -> str:
+    """A `readable` table, which a page can rearrange to fit a phone or a sheet of paper."""
+    return render("table.html", table=table.map(str), headings=[heading(name) for name in table])
 
 
 def spreadsheet_safe(table: pd.DataFrame) -> pd.DataFrame:

@@ -2,7 +2,8 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from typing import Any, Self
 
 from advlib.errors import InputError
 from advlib.experiments.intervals import Estimate
@@ -46,6 +47,13 @@ class Condition:
         value, low, high, n = self.estimate
         return f"{with_interval(value, low, high, decimals=1 if abs(value) > 2 else 3)}, n = {n}"
 
+    def numbers(self) -> dict[str, Any]:
+        """For a plot, with None for a number that is missing or infinite."""
+        value, low, high, _ = self.estimate
+        numbers = {"value": value, "low": low, "high": high, "above": self.above, "below": self.below}
+        finite = {name: float(number) if math.isfinite(number) else None for name, number in numbers.items()}
+        return finite | {"title": f"{self.quantity}: {self.measured}"}
+
 
 @dataclass(frozen=True)
 class Precondition:
@@ -64,6 +72,7 @@ class Claim:
     """A `statement` with a short `id`, and the `conditions` that would make it true.
 
     A run has no opinion on it where its `precondition` is not met, or where `not_testable` gives another reason.
+    `shown_in` sets its `figures`, `tables` and `basis`.
     """
 
     id: str
@@ -71,6 +80,17 @@ class Claim:
     conditions: Sequence[Condition] = ()
     not_testable: str = ""
     precondition: Precondition | None = None
+    figures: Sequence[str] = ()
+    tables: Sequence[str] = ()
+    basis: str = ""
+
+    def shown_in(self, *, figure: str | Sequence[str] = (), table: str | Sequence[str] = (), basis: str = "") -> Self:
+        """The claim with the names of each `figure` and `table` that shows it, which the run's index links to.
+
+        `basis` says how its numbers follow from those, or why they differ.
+        """
+        figures, tables = ([names] if isinstance(names, str) else list(names) for names in (figure, table))
+        return replace(self, figures=figures, tables=tables, basis=basis)
 
     @property
     def _why_not_testable(self) -> str:
@@ -98,4 +118,5 @@ class Claim:
             "measured": self._why_not_testable or "; ".join(each.measured for each in self.conditions),
             "verdicts": "" if self._why_not_testable else "; ".join(each.verdict for each in self.conditions),
             "precondition": str(self.precondition or ""),
+            "basis": self.basis,
         }

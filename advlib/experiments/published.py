@@ -43,3 +43,9 @@ def published_table(name: str, dataset: str) -> Published | None:
 def published_claim(claim: str) -> str:
     """What the paper reports for the claim, on CIFAR-10. A user's own claim has nothing."""
     return _tables()["claims"].get(claim, "")
+
+
+def published_estimates(claim: str, quantity: str) -> list[float]:
+    """The paper's values of a `quantity` in the rule of the `claim`, on CIFAR-10."""
+    known = _tables()["estimates"].get(claim, {})
+    return next((values for name, values in known.items() if f"{quantity} ".startswith(f"{name} ")), [])

@@ -92,3 +92,33 @@ claims:  # on CIFAR-10
   B3: from 0.820 to 0.951
   B4: attackable 0.777 against 0.636 and 0.754, robust 0.048 against 0.008 and 0.008
   B5: a plot, with the detector lowest at every fraction
+estimates:  # the quantities in the claims' rules, worked out from the CIFAR-10 tables above
+  A1: {"% keeping the target: ordinary − Eq 6": [91.2]}
+  A2: {"% bugs: smallest ε − largest ε": [64.1]}
+  A3: {"accuracy at 5/255:": [78.1], "accuracy at 8/255:": [60.9]}
+  A5: {"% bugs at 1/255:": [36.5], "% bugs at 3/255:": [23.4], "% bugs at 5/255:": [10.7], "% bugs at 8/255:": [0.0]}
+  A6:
+    "mean ε_f in l2: sam": [1.0]
+    "mean ε_f in linf: sam": [1.0]
+    "mean ε_f in l2: adversarial": [4.24]
+    "mean ε_f in linf: adversarial": [3.92]
+  A7: {"mean accuracy under attack: M_R − M": [13.6], "mean accuracy under attack: M_adv − M_R": [37.7]}
+  A9:
+    test accuracy from D_NR: [81.5]
+    test accuracy from D_rand: [62.0]
+    test accuracy from D_det: [33.4]
+    test accuracy from D_rand⊥: [11.3]
+    test accuracy from D_det⊥: [7.8]
+  B1: {"best F1, attackable: deep − conf-s": [0.022], "best F1, attackable: deep − conf-u": [0.039]}
+  B2: {"best F1, robust: deep − conf-s": [0.221], "best F1, robust: deep − conf-u": [0.161]}
+  B3:  # the mean over the paper's three networks
+    "Spearman, FGSM with PGD": [0.880]
+    "Spearman, FGSM with BIM": [0.896]
+    "Spearman, FGSM with C&W": [0.878]
+    "Spearman, FGSM with L-BFGS": [0.869]
+    "Spearman, FGSM with JSMA": [0.864]
+  B4:
+    "best F1, attackable: deep − conf-s": [0.141]
+    "best F1, attackable: deep − conf-u": [0.023]
+    "best F1, robust: deep − conf-s": [0.040]
+    "best F1, robust: deep − conf-u": [0.040]

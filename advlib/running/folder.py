@@ -3,6 +3,7 @@
 import base64
 import copy
 import json
+import posixpath
 import shutil
 from collections.abc import Iterable
 from datetime import UTC, datetime
@@ -94,7 +95,21 @@ class ResultFolder:
         if origin:
             self.settings = origin.settings
         outdated = [_failure_of(path).as_posix(), *(_files_of(earlier) if earlier else [])]
-        self._write(files | report.shared_files(list(self.records.values())), outdated)
+        files |= report.shared_files(list(self.records.values()))
+        self._write(files | self._relinked(files, outdated), outdated)
+
+    def _relinked(self, files: dict[str, bytes], outdated: list[str]) -> dict[str, bytes]:
+        """The notebooks' pages whose links change, since a link is on only while its file is in the folder."""
+        from advlib.display.notebook_page import with_live_links
+
+        present, pages = self.digests.keys() - outdated | files.keys(), {}
+        for name in (record["page"] for record in self.records.values()):
+            if name in files or (self.path / name).exists():
+                before, folder = files.get(name) or (self.path / name).read_bytes(), posixpath.dirname(name)
+                after = with_live_links(before.decode(), folder, present).encode()
+                if after != before:
+                    pages[name] = after
+        return pages
 
     def add_failure(self, path: Path, notebook: NotebookNode) -> Path:
         """Put in a notebook that stopped half-way, beside the last good one, and say where."""
@@ -102,6 +117,8 @@ class ResultFolder:
         return self.path / _failure_of(path)
 
     def _record(self, path: Path, notebook: NotebookNode, about: dict[str, str]) -> tuple[Record, dict[str, bytes]]:
+        from advlib.display.notebook_page import as_page  # slow to import, and a notebook's kernel has no need of it
+
         items, files = report.reported(notebook), {}
         outputs: list[dict[str, Any]] = []
         used = [json.loads(text) for text in dict.fromkeys(item["settings"] for item in items)]
@@ -118,12 +135,19 @@ class ResultFolder:
                     row["claim"] += f" ({', '.join(output['other_settings'])})"
             if "table" in output:
                 output["file"] = self._free_name(Path("tables", output["table"]), ".csv", path, outputs)
+                output["export"] = output["file"].removesuffix(".csv") + ".tex"
             elif "figure" in output:
                 output["file"] = self._free_name(path.parent / "figures" / output["figure"], ".png", path, outputs)
                 files[output["file"]] = base64.b64decode(output.pop("image/png"))
+                if "pdf" in output:
+                    output["export"] = output["file"].removesuffix(".png") + ".pdf"
+                    files[output["export"]] = base64.b64decode(output.pop("pdf"))
             if output.keys() & {"table", "figure", "claims"}:
                 outputs.append(output)
 
+        for cell in notebook.cells:
+            for shown in cell.get("outputs", ()):
+                shown.get("metadata", {}).get("advlib", {}).pop("pdf", None)
         cells = [(cell.source, cell.get("outputs")) for cell in notebook.cells]
         record = Record(
             name=path.stem,
@@ -138,7 +162,8 @@ class ResultFolder:
         )
         notebook.metadata.advlib = {"dataset": record["dataset"], "about": about, "settings": record["settings"]}
         files[record["path"]] = nbformat.writes(notebook).encode()
-        files[record["page"]] = report.as_page(notebook, path.stem, about).encode()
+        index = "../" * len(path.parent.parts) + "index.html"
+        files[record["page"]] = as_page(notebook, record["title"], about.get("profile"), index).encode()
         return record, files
 
     def _free_name(self, wanted: Path, suffix: str, notebook: Path, own: list[dict[str, Any]]) -> str:
@@ -184,7 +209,11 @@ def _failure_of(path: Path) -> Path:
 
 
 def _files_of(record: Record) -> list[str]:
-    return [record["path"], record["page"], *(output["file"] for output in record["outputs"] if "file" in output)]
+    return [
+        record["path"],
+        record["page"],
+        *(output[kind] for output in record["outputs"] for kind in ("file", "export") if kind in output),
+    ]
 
 
 def choose_folder(out: Path | None, name: str, origin: Origin | None, notebooks: list[Path]) -> ResultFolder:

@@ -16,6 +16,7 @@ from traitlets.config import Config
 
 from advlib.errors import InputError, in_brief
 from advlib.running.forked_kernel import ForkedKernel
+from advlib.running.notebook import EXPORT
 from advlib.running.processes import CAN_FORK, Parent
 from advlib.running.steps import Step
 
@@ -27,7 +28,7 @@ def execute(step: Step, folder: Path, threads: int | None, parent: Parent) -> tu
 
     class Provisioner(LocalProvisioner):
         async def launch_kernel(self, cmd: list[str], **options: Any) -> Any:
-            environment = options["env"] | limits
+            environment = options["env"] | limits | {EXPORT: "1"}
             if not CAN_FORK:
                 options |= {"cwd": folder, "env": environment}
                 return await super().launch_kernel([sys.executable, *cmd[1:]], **options)

@@ -5,6 +5,7 @@ Tables, figures and verdicts travel in the metadata of the notebook's own output
 
 import base64
 import json
+import os
 import re
 from collections.abc import Mapping, Sequence
 from html import escape
@@ -16,15 +17,17 @@ import pandas as pd
 from IPython import get_ipython
 from IPython.display import display
 
-from advlib.display.formatting import DATASET_TITLES, readable, render
-from advlib.display.plots import to_png, use_style
+from advlib.display.formatting import DATASET_TITLES, as_html, readable, render
+from advlib.display.plots import to_pdf, to_png, use_style
 from advlib.errors import InputError
 from advlib.experiments import Claim, Grid
 from advlib.experiments.profiles import Profile
-from advlib.experiments.published import paper_name, published_claim, published_table
+from advlib.experiments.published import paper_name, published_claim, published_estimates, published_table
 from advlib.running.folder import verdicts_for
 from advlib.running.parameters import Changes, Origin, Parameters, reject_misspelt
 from advlib.store import Job, Store, in_order, resolve
+
+EXPORT = "ADVLIB_EXPORT"  # set in the kernels of `advlib run`, which wants each figure as a PDF too
 
 
 class ComputesTooEarly(BaseException):
@@ -58,11 +61,6 @@ def start(
     return run
 
 
-def _html(table: pd.DataFrame) -> str:
-    cells = table.rename(columns=lambda name: name.replace("_", " ") if name.islower() and name.isascii() else name)
-    return cells.to_html(index=False, border=0).replace("<td>", '<td style="white-space:nowrap">')
-
-
 class Run:
     """What `advlib.start` returns. `profile` has the settings, `origin` their source, and `store` the results."""
 
@@ -72,7 +70,8 @@ class Run:
         self._dataset_title = DATASET_TITLES.get(profile.dataset, profile.dataset_name)
 
     def __repr__(self) -> str:
-        text = f"Running on {self._dataset_title} with seed {self.profile.seed}."
+        changes = [change for change in self.origin.changes if not change.startswith(("seed=", "dataset="))]
+        text = f"Running on {self._dataset_title} with {', '.join([f'seed {self.profile.seed}', *changes])}."
         if self.profile.dataset == "digits":
             text += " Digits illustrate the methods; they do not test the papers."
         return text
@@ -108,12 +107,14 @@ class Run:
         if not re.fullmatch(r"\w[\w .-]{0,79}", name):
             raise InputError(f"The {kind} {name!r} cannot be a file's name; use up to 80 letters, digits, _ and -.")
         name = paper_name(kind, name, self.profile.dataset)
-        return name, f"{kind.capitalize()} {name}. {caption}" if name[1:].isdigit() else caption
+        if re.fullmatch(r"[AB]\d+", name):
+            caption = f"As paper {name[0]}'s {kind.capitalize()} {name[1:]}. {caption}"
+        return name, caption
 
     def table(self, name: str, table: pd.DataFrame, caption: str) -> None:
         """Show a measured `table` under its `caption`, beside the paper's table of that `name` if there is one.
 
-        `advlib run` saves it as tables/<name>.csv. An index is kept, as columns, if it has a name or holds text.
+        `advlib run` saves it as tables/<name>.csv and .tex. An index is kept if it has a name or holds text.
         """
         table = pd.DataFrame(table)
         if any(table.index.names) or table.index.dtype.kind == "O":
@@ -125,8 +126,9 @@ class Run:
             heading = f"Published, on {DATASET_TITLES[published.dataset]} with the paper's networks. {published.note}"
             blocks[heading.rstrip(". ")] = readable(published.table)
         name, title = self._titled("table", name, caption)
-        parts = "".join(f"<div><i>{escape(heading)}</i>{_html(block)}</div>" for heading, block in blocks.items())
-        html = f'<b>{escape(title)}</b><div style="display:flex;flex-wrap:wrap;gap:0 2em;overflow-x:auto">{parts}</div>'
+        parts = "".join(f"<div><i>{escape(heading)}</i>{as_html(block)}</div>" for heading, block in blocks.items())
+        style = "display:flex;flex-wrap:wrap;gap:0 2em;overflow-x:auto"
+        html = f'<b>{escape(title)}</b><div class="tables" style="{style}">{parts}</div>'
         text = "\n".join([title, *(f"{heading}:\n{block.to_string(index=False)}" for heading, block in blocks.items())])
         csv = table.to_csv(index=False, float_format="%.6g", lineterminator="\n")
         words = [column for column in table if table[column].dtype.kind == "O"]
@@ -135,22 +137,34 @@ class Run:
     def figure(self, name: str, caption: str, data: str | None = None) -> None:
         """Show the current figure over its `caption`. `data` names its data set, if that is not the profile's.
 
-        `advlib run` saves it as figures/<name>.png, at the profile's resolution.
+        `advlib run` saves it as figures/<name>.png, at the profile's resolution, and as figures/<name>.pdf.
         """
         name, title = self._titled("figure", name, caption)
-        width = round(plt.gcf().get_figwidth() * 80)
+        width = round(plt.gcf().get_figwidth() * 105)
+        export = {"pdf": base64.b64encode(to_pdf()).decode()} if os.environ.get(EXPORT) else {}
         picture = {"image/png": base64.b64encode(to_png(self.profile.dpi)).decode(), "text/plain": title}
-        self._report(picture, {"image/png": {"width": width}}, figure=name, title=title, width=width)
+        self._report(picture, {"image/png": {"width": width}}, figure=name, title=title, width=width, **export)
         display({"text/html": f"<i>{escape(title)} ({escape(data or self._dataset_title)})</i>"}, raw=True)
 
     def judge(self, *claims: Claim) -> None:
         """Show the `claims` with their published figures, intervals and verdicts. `advlib run` saves them too."""
-        rows = [
-            {**claim.row(), "dataset": self.profile.dataset_name, "published": published_claim(claim.id)}
-            for claim in claims
-        ]
-        text = "\n".join(f"{claim.id} {claim.verdict}: {claim.statement}" for claim in claims)
+        rows = [self._claim_row(claim) for claim in claims]
+        text = "\n".join(f"Claim {claim.id} {claim.verdict}: {claim.statement}" for claim in claims)
         self._report({"text/html": render("claims.html", claims=rows), "text/plain": text}, claims=rows)
+
+    def _claim_row(self, claim: Claim) -> dict[str, Any]:
+        conditions = [
+            each.numbers() | {"published": published_estimates(claim.id, each.quantity)} for each in claim.conditions
+        ]
+        return claim.row() | {
+            "dataset": self.profile.dataset_name,
+            "published": published_claim(claim.id),
+            "conditions": [] if claim.verdict == "not testable" else conditions,
+            "evidence": {
+                kind: [paper_name(kind, name, self.profile.dataset) for name in names]
+                for kind, names in (("figure", claim.figures), ("table", claim.tables))
+            },
+        }
 
     def scoreboard(self, folder: str | Path | None = None) -> pd.DataFrame:
         """Show and return the verdicts that `advlib run` has collected in a `folder` under this run's settings.

@@ -4,6 +4,7 @@ import ast
 import json
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, fields
+from difflib import get_close_matches
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -68,14 +69,23 @@ def _as_lines(settings: Changes) -> list[str]:
 
 
 def reject_misspelt(cells: Sequence[str]) -> None:
-    """papermill only warns of a parameter that the notebook lacks, and then runs the defaults."""
+    """A misspelt parameter would leave the default in force. papermill only warns of one, and JupyterLab cannot."""
     known: set[str] = set()
+    latest: set[str] = set()  # what the parameters cell assigned when it last ran
     for cell in cells:
         try:
             names = [node for node in ast.walk(ast.parse(cell)) if isinstance(node, ast.Name)]
         except SyntaxError:  # a typing slip earlier in the session
             continue
         assigned = {node.id for node in names if isinstance(node.ctx, ast.Store)}
-        if cell.startswith("# Parameters\n") and "profile" in known and not known >= assigned:
-            raise unknown("parameter", min(assigned - known), sorted(known))
+        if cell.startswith("# Parameters\n"):
+            if "profile" in known and not known >= assigned:
+                raise unknown("parameter", min(assigned - known), sorted(known))
+        elif len(assigned & set(NAMES)) >= 3:
+            latest = assigned - {node.id for node in names if isinstance(node.ctx, ast.Load)}
         known |= assigned
+    for name in sorted(latest - set(NAMES)):
+        meant = get_close_matches(name.lower(), NAMES, n=1, cutoff=0.75)
+        # Beside the parameter itself, `seeds` or `profile_b` may be the user's own variable.
+        if meant and (meant[0] not in latest or meant[0] not in name):
+            raise unknown("parameter", name, meant)

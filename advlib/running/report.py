@@ -1,11 +1,9 @@
 """What an executed notebook reported, and the tables, verdicts and index that several of them add up to."""
 
-import copy
 import io
 import json
 import os
 import platform
-import re
 import subprocess
 from collections.abc import Sequence
 from importlib.metadata import version
@@ -15,8 +13,10 @@ import pandas as pd
 import torch
 from nbformat import NotebookNode
 
-from advlib.display.formatting import render, spreadsheet_safe
+from advlib.display.formatting import BOM, readable, spreadsheet_safe
+from advlib.display.latex import as_latex
 from advlib.experiments.project import HOME
+from advlib.running.index_page import index_page
 
 HEADLINES = ("A2", "A10", "B2", "B3")
 CLAIM_COLUMNS = [
@@ -30,6 +30,7 @@ CLAIM_COLUMNS = [
     "verdicts",
     "notebook",
     "precondition",
+    "basis",
 ]
 
 
@@ -44,7 +45,7 @@ class Record(TypedDict):
     about: dict[str, str]
     settings: str  # as YAML
     digest: str  # of its cells and their outputs
-    outputs: list[dict[str, Any]]  # its tables, figures and claims; the first two have a "file"
+    outputs: list[dict[str, Any]]  # its tables, figures and claims; the first two have a "file" and an "export"
 
 
 def provenance(device: torch.device) -> dict[str, str]:
@@ -78,20 +79,6 @@ def title_of(notebook: NotebookNode, name: str) -> str:
     return headings[0].partition("\n")[0].lstrip("# ") if headings else name
 
 
-def as_page(notebook: NotebookNode, name: str, about: dict[str, str]) -> str:
-    from nbconvert import HTMLExporter  # slow to import, and a notebook's kernel has no need of it
-
-    notebook = copy.deepcopy(notebook)
-    for cell in notebook.cells:
-        if "injected-parameters" in cell.metadata.get("tags", ()) and "profile" in about:  # a screenful of settings
-            cell.source = (
-                f"# This run used the profile {about['profile']}. index.html and the .ipynb have every setting."
-            )
-    page, _ = HTMLExporter().from_notebook_node(notebook, {"metadata": {"name": name}})
-    page = re.sub(r'href="([^"/:]+)\.ipynb"', r'href="\1.html"', page)  # a browser would download the notebook
-    return page.replace("</head>", "<style>.jp-InputArea-editor pre { white-space: pre-wrap }</style></head>", 1)
-
-
 def _in_order(records: Sequence[Record]) -> list[Record]:
     return sorted(records, key=lambda record: (record["name"], record["dataset"]))
 
@@ -101,26 +88,35 @@ def verdicts(records: Sequence[Record]) -> pd.DataFrame:
     for record in _in_order(records):
         for output in record["outputs"]:
             rows += [row | {"notebook": record["name"]} for row in output.get("claims", ())]
-    return pd.DataFrame(sorted(rows, key=lambda row: (row["id"], row["dataset"])), columns=CLAIM_COLUMNS)
+    return pd.DataFrame(sorted(rows, key=lambda row: (row["id"], row["dataset"])), columns=CLAIM_COLUMNS).fillna("")
+
+
+def _table_of(output: dict[str, Any], with_dataset: bool = True) -> pd.DataFrame:
+    table = pd.read_csv(io.StringIO(output["csv"]), converters=dict.fromkeys(output["text_columns"], str))
+    return table.assign(dataset=output["dataset"]) if with_dataset and "dataset" not in table else table
 
 
 def shared_files(records: Sequence[Record]) -> dict[str, bytes]:
     """The files that are made from all of a folder's notebooks, by their paths."""
-    tables: dict[str, list[pd.DataFrame]] = {}
+    outputs: dict[str, list[dict[str, Any]]] = {}
     for record in _in_order(records):
         for output in record["outputs"]:
             if "table" in output:
-                table = pd.read_csv(io.StringIO(output["csv"]), converters=dict.fromkeys(output["text_columns"], str))
-                if "dataset" not in table:
-                    table["dataset"] = output["dataset"]
-                tables.setdefault(output["file"], []).append(table)
-    files = {path: spreadsheet_safe(pd.concat(parts)).to_csv(index=False).encode() for path, parts in tables.items()}
+                outputs.setdefault(output["file"], []).append(output)
+    files = {}
+    for path, parts in outputs.items():
+        table = pd.concat(map(_table_of, parts))
+        files[path] = spreadsheet_safe(table).to_csv(index=False).encode()
+        if "export" in parts[0]:
+            caption = f"{parts[0]['title']} Measured on {' and '.join(part['dataset'] for part in parts)}."
+            shown = table if len(parts) > 1 else _table_of(parts[0], with_dataset=False)
+            files[parts[0]["export"]] = as_latex(readable(shown), caption).encode()
     claims = verdicts(records)
     safe_claims = spreadsheet_safe(claims).assign(
         measured=claims.measured
     )  # advlib's own numbers, which may be negative
-    files["claims.csv"] = safe_claims.to_csv(index=False).encode("utf-8-sig")  # so that spreadsheets read the Greek
-    files["index.html"] = render("index.html", notebooks=_in_order(records), claims=claims.to_dict("records")).encode()
+    files["claims.csv"] = (BOM + safe_claims.to_csv(index=False)).encode()
+    files["index.html"] = index_page(_in_order(records)).encode()
     return files
 
 
@@ -132,9 +128,11 @@ def summary(records: Sequence[Record]) -> list[str]:
             if output.get("table") in HEADLINES:
                 paragraphs.append(f"From {record['name']}, in {output['file']}:\n{output['text/plain']}")
     claims = verdicts(records)
-    lines = [f"{row.id}  {row.dataset}  {row.verdict:12}  {row.claim}  ({row.notebook})" for row in claims.itertuples()]
+    lines = [
+        f"Claim {row.id}  {row.dataset}  {row.verdict:12}  {row.claim}  ({row.notebook})" for row in claims.itertuples()
+    ]
     if lines:
-        lines.insert(0, "Claims (numbered apart from the tables; the notebooks explain each term and rule):")
+        lines.insert(0, "Verdicts (the notebooks explain each term and rule):")
         if "digits" in set(claims.dataset):
             lines.append("Digits illustrate the methods; they do not test the papers.")
         paragraphs.append("\n".join(lines))

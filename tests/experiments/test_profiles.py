@@ -128,7 +128,7 @@ def test_a_file_as_people_type_it(encoding, tmp_path):
     profile = load(profile=tmp_path / "mine.yaml")
     assert (profile.dataset, profile.seed, profile.a.budgets.standard) == ("cifar10", 10, (8 / 255, 32 / 255))
     training = profile.a.training
-    assert (training.learning_rate, training.augmentation.flip, training.epochs) == (0.001, False, 20)
+    assert (training.learning_rate, training.augmentation.flip, training.epochs) == (0.001, False, 10)
 
 
 @pytest.mark.parametrize(

@@ -43,10 +43,10 @@ def test_someone_elses_folder_is_refused_before_any_work(name, capsys, monkeypat
 def test_other_settings_get_their_own_folder_or_are_refused(capsys):
     assert run(notebook()) == 0
     first = contents("papermill_runs/demo")
-    assert first[Path("papermill_runs/demo/tables/mine.csv")].splitlines()[1] == b"0,40,'=1+1,007,digits"
+    assert first[Path("papermill_runs/demo/tables/mine.csv")].splitlines()[1] == b"0,20,'=1+1,007,digits"
 
     assert run(notebook("other"), "--set=a.steps=7", "--out", "papermill_runs/demo") == 1
-    assert "a.steps is 40 in place of 7" in capsys.readouterr().err
+    assert "a.steps is 20 in place of 7" in capsys.readouterr().err
     assert run(notebook(), "--set=dataset=svhn", "--out", "papermill_runs/demo") == 1
     assert "holds results on digits" in capsys.readouterr().err
     assert run(notebook(), notebook("other", "seed = 3"), "--out", "new") == 1
@@ -69,7 +69,7 @@ def test_other_settings_get_their_own_folder_or_are_refused(capsys):
         ('seed = 3\nsettings = ["a.steps=5"]', START, [], 3, 5),
         ('seed = 3\nsettings = {"a.steps": 5}', START, ["--set=seed=4"], 4, 5),
         ("", "seed = 5\n" + START, ["--set=a.steps=6"], 5, 6),
-        ("", 'import advlib\nrun = advlib.start("demo", seed=6)', ["--set=a.steps=6"], 6, 40),
+        ("", 'import advlib\nrun = advlib.start("demo", seed=6)', ["--set=a.steps=6"], 6, 20),
     ],
 )
 def test_the_report_says_what_the_notebook_used(parameters, start, options, seed, steps):

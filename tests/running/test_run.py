@@ -31,17 +31,17 @@ def test_runs_add_up_to_one_report_whose_links_work(tmp_path, capsys):
     (tmp_path / "<b>.yaml").write_text("extends: demo")
     for notebooks in (["21"], ["90", "20_attackability.ipynb"]):
         assert run(*notebooks, "--profile", "<b>.yaml", "--out", "out") == 0
-    assert "Table B2" in capsys.readouterr().out
+    assert "As paper B's Table 2" in capsys.readouterr().out
 
     assert pd.read_csv("out/claims.csv").id.tolist() == ["B1", "B2"]
     assert pd.read_csv("out/tables/B2.csv").setting.tolist() == ["all", "uni", "spec", "vspec"]
     index = (tmp_path / "out/index.html").read_text()
-    links = set(re.findall(r'(?:href|src)="([^#"]+)"', index))
+    links = set(re.findall(r'(?:href|src)="(?!data:)([^#"]+)"', index))
     assert {"20_attackability.html", "21_detectors.ipynb", "figures/B1.png", "tables/B3.csv"} <= links
     assert all((tmp_path / "out" / link).exists() for link in links)
     assert "Profile &lt;b&gt;" in index
     scoreboard = (tmp_path / "out/90_scoreboard.html").read_text()
-    assert re.findall(r"<b>([AB]\d)</b>", scoreboard) == ["B1", "B2"]
+    assert re.findall(r"Claim ([AB]\d),", scoreboard) == ["B1", "B2"]
     assert 'href="20_attackability.html"' in (tmp_path / "out/21_detectors.html").read_text()
 
 
