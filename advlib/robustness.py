@@ -19,7 +19,7 @@ from advlib.attacks.search import Search, run_search
 from advlib.attacks.task import AttackResult, ZeroGradientWarning
 from advlib.checks import as_tensor, check_images, check_sizes, check_whole
 from advlib.errors import InputError
-from advlib.experiments.intervals import percent
+from advlib.intervals import percent
 from advlib.units import as_budget, with_interval
 
 # An image that seems within CLOSE times a budget meets its POSSIBLE rivals too.

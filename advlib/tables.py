@@ -10,7 +10,7 @@ from scipy.stats import rankdata
 
 from advlib.attackability import best_f1, precision_recall, setting_labels
 from advlib.errors import InputError
-from advlib.experiments.intervals import Estimate, bootstrap, percent
+from advlib.intervals import Estimate, bootstrap, percent
 
 BETAS = (0.01, 0.05, 0.1)
 DETECTORS = ["conf-s", "conf-u", "margin", "deep", "deep-fixed"]

@@ -99,7 +99,7 @@ START = "import advlib\nrun = advlib.start(profile, dataset, seed, settings)"
 
 def write_notebook(path, *cells):
     """Each cell is its code, or a tag and its code."""
-    notebook = nbformat.v4.new_notebook()
+    notebook = nbformat.v4.new_notebook(metadata={"kernelspec": {"name": "python3", "display_name": "Python"}})
     for cell in cells:
         *tags, source = [cell] if isinstance(cell, str) else cell
         notebook.cells.append(nbformat.v4.new_code_cell(source, metadata={"tags": tags}))

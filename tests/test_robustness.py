@@ -9,7 +9,7 @@ import advlib
 from advlib import InputError
 from advlib.attacks import gradient_free
 from advlib.attacks.descent import length
-from advlib.experiments.intervals import percent
+from advlib.intervals import percent
 
 NORMS = ["linf", "l2"]
 

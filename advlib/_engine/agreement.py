@@ -43,7 +43,7 @@ def fastest_layout(device: torch.device) -> torch.memory_format:
         model, images = nn.Sequential(*layers).to(device), torch.rand(4, 3, 16, 16).to(device)
 
         def in_layout(layout: torch.memory_format) -> Answer:
-            model.to(memory_format=layout)  # type: ignore[call-overload]
+            model.to(memory_format=layout)
             x = images.contiguous(memory_format=layout).detach().requires_grad_()
             return answer_of(partial(_in_both_modes, model), x, list(model.parameters()))
 

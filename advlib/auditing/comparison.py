@@ -10,7 +10,7 @@ from torch import Tensor
 from advlib.auditing.results import AuditReport, draw_curves, embedded_figure, embedded_picture, save_report
 from advlib.display import plots
 from advlib.display.formatting import as_html, readable, render
-from advlib.experiments.intervals import paired_percent
+from advlib.intervals import paired_percent
 
 SHOWN = 8
 

@@ -17,7 +17,7 @@ from advlib.auditing.export import as_picture
 from advlib.display import plots
 from advlib.display.formatting import BOM, as_html, readable, render, spreadsheet_safe
 from advlib.errors import InputError
-from advlib.experiments.intervals import percent
+from advlib.intervals import percent
 from advlib.robustness import accuracy_curve
 from advlib.units import in_255ths, with_interval
 

@@ -14,6 +14,7 @@ OPENING = r"""\ifdefined\section\else\documentclass{article}\usepackage{booktabs
 CLOSING = "\\csname endalone\\endcsname\n"
 # What the usual replacements would get wrong, or need further packages for.
 REPLACEMENTS = {"[": "{[}", "*": "{*}", "|": r"\textbar{}", "′": "$'$", "−": "$-$", "–": "--", "\n": " ", '"': "''"}
+SYMBOLS = "ßæÆøØłŁ×±∞⊥→≤≥°αβγδεζηθλμπρστφχψωΓΔΘΛΠΣΦΨΩ"
 
 
 def as_text(text: str) -> str:
@@ -22,9 +23,9 @@ def as_text(text: str) -> str:
 
 
 def _escaped(letter: str) -> str:
-    base = unicodedata.normalize("NFD", letter)[0]
-    is_plain = (base.isascii() and "OGONEK" not in unicodedata.name(letter, "")) or letter in "ßæÆøØłŁ×±∞⊥→≤≥°"
-    if letter.isprintable() and (is_plain or letter in "αβγδεζηθλμπρστφχψωΓΔΘΛΠΣΦΨΩ"):
+    name = unicodedata.name(letter, "")
+    is_accented = letter.isalpha() and unicodedata.normalize("NFD", letter)[0].isascii() and "OGONEK" not in name
+    if letter.isprintable() and (letter.isascii() or is_accented or letter in SYMBOLS):
         escaped = unicode_to_latex(letter, unknown_char_policy="ignore", unknown_char_warning=False)
         if escaped:
             return escaped

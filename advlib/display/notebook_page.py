@@ -57,6 +57,7 @@ def _exporter() -> HTMLExporter:
 def as_page(notebook: NotebookNode, title: str, profile: str | None, index: str) -> str:
     """`index` is the address of the run's index page, and `profile` names the run's settings."""
     notebook = copy.deepcopy(notebook)
+    notebook.metadata.pop("widgets", None)  # without their state, widgets are shown by their text or picture
     for cell in notebook.cells:
         if "injected-parameters" in cell.metadata.get("tags", ()) and profile:  # a screenful of settings
             cell.source = f"# This run used the profile {profile}. index.html and the .ipynb have every setting."

@@ -38,10 +38,11 @@ RECIPES = {  # each recipe's title, colour, and table in paper A
 
 def use_style() -> None:
     rc = {"axes.spines.top": False, "axes.spines.right": False, "grid.color": "0.92", "legend.frameon": False}
-    sizes = dict.fromkeys(["font.size", "axes.labelsize", "axes.titlesize", "legend.fontsize"], 10)
-    sizes |= {"figure.constrained_layout.hspace": 0.08, "figure.constrained_layout.wspace": 0.05}
-    sizes |= {"xtick.labelsize": 10, "ytick.labelsize": 10, "pdf.fonttype": 42}  # publishers refuse the default, Type 3
-    sns.set_theme("notebook", "whitegrid", "colorblind", "DejaVu Sans", color_codes=False, rc=rc | sizes)
+    sizes = ["font.size", "axes.labelsize", "axes.titlesize", "legend.fontsize", "xtick.labelsize", "ytick.labelsize"]
+    rc |= dict.fromkeys(sizes, 10)
+    rc |= {"figure.constrained_layout.hspace": 0.08, "figure.constrained_layout.wspace": 0.05}
+    rc["pdf.fonttype"] = 42  # publishers refuse the default, Type 3
+    sns.set_theme("notebook", "whitegrid", "colorblind", "DejaVu Sans", color_codes=False, rc=rc)
 
 
 @contextmanager

@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from typing import Any, Self
 
 from advlib.errors import InputError
-from advlib.experiments.intervals import Estimate
+from advlib.intervals import Estimate
 from advlib.units import with_interval
 
 

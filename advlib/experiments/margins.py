@@ -3,7 +3,7 @@
 import numpy as np
 import pandas as pd
 
-from advlib.experiments.intervals import Estimate, bootstrap, by_seed
+from advlib.intervals import Estimate, bootstrap, by_seed
 
 FEATURE_ABOVE = 0.5  # of JS_Δ
 BINS = 10

@@ -183,7 +183,7 @@ import time, ipywidgets, matplotlib.pyplot as plt
 from advlib._engine.progress import progress
 from advlib.display.explorers import Explorer
 from advlib.experiments import Claim, Condition
-from advlib.experiments.intervals import percent
+from advlib.intervals import percent
 
 for _ in progress(range(30), "waiting"):
     time.sleep(0.1)

@@ -16,9 +16,9 @@ from advlib.display import forest, plots
 from advlib.display.latex import as_latex
 from advlib.display.notebook_page import as_page
 from advlib.experiments import Condition
-from advlib.experiments.intervals import Estimate
 from advlib.experiments.project import HOME
 from advlib.experiments.published import published_estimates, published_table
+from advlib.intervals import Estimate
 from advlib.running.cli import main
 from advlib.running.parameters import reject_misspelt
 

@@ -12,9 +12,9 @@ from scipy.stats import rankdata, spearmanr
 from advlib import InputError
 from advlib.display.formatting import readable
 from advlib.experiments import Claim, Condition
-from advlib.experiments.intervals import Estimate, bootstrap, by_seed, difference, over_seeds, percent
 from advlib.experiments.margins import at_equal_margin, gap_within_bins
 from advlib.experiments.project import HOME
+from advlib.intervals import Estimate, bootstrap, by_seed, difference, over_seeds, percent
 from advlib.running.cells import has_tag
 from advlib.running.steps import _claims_in, read_notebook
 from advlib.tables import composition_table, controls_table, partial_spearman, spearman

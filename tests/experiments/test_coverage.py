@@ -5,10 +5,10 @@ import pandas as pd
 import pytest
 from scipy.stats import norm
 
+from advlib import intervals
 from advlib.attackability import best_f1
-from advlib.experiments import intervals
-from advlib.experiments.intervals import bootstrap, over_seeds, paired_percent, percent, percent_below
 from advlib.experiments.margins import at_equal_margin, gap_within_bins
+from advlib.intervals import bootstrap, over_seeds, paired_percent, percent, percent_below
 from advlib.tables import f1_advantage, spearman
 
 pytestmark = pytest.mark.slow

@@ -12,7 +12,7 @@ from advlib.running.cli import main
 
 REPORT = """
 from advlib.experiments import Claim, Condition
-from advlib.experiments.intervals import percent
+from advlib.intervals import percent
 run.table("mine", {"seed": [run.profile.seed], "steps": [run.profile.a.steps], "note": ["=1+1"], "code": ["007"]}, "")
 run.judge(Claim("C1", "Mostly true.", [Condition("share; of all", percent([1] * 50), above=50)]))
 """
