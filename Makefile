@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 READY := .venv/.ready
 
-.PHONY: demo lab setup test test-slow lint confirm notebooks bench bench-peers bench-robustness
+.PHONY: demo lab setup test test-slow lint confirm notebooks bench bench-demo bench-peers bench-robustness
 
 demo: $(READY)
 	$(BIN)/advlib run --profile demo
@@ -37,6 +37,9 @@ notebooks: demo
 # Run these while nothing else does. The peers pin old versions of what they share with advlib, hence --no-deps.
 bench: $(READY)
 	$(BIN)/python -m benchmarks.breadth
+
+bench-demo: $(READY)
+	$(BIN)/python -m benchmarks.demo
 
 bench-peers: $(READY)
 	$(BIN)/pip install --quiet --no-deps foolbox eagerpy GitPython gitdb smmap torchattacks adv-lib

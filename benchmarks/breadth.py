@@ -1,20 +1,15 @@
 """Every public function, the loaders, the store and the command line, at one size and at ten times it."""
 
-import contextlib
 import ctypes
-import os
 import re
-import subprocess
 import sys
 import tempfile
-import time
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 
 import numpy as np
 import pandas as pd
-import psutil
 import torch
 from torchvision.utils import save_image
 
@@ -25,7 +20,7 @@ from advlib.experiments import SetupA
 from advlib.experiments.profile_files import load_profiles
 from advlib.store import resolve
 from advlib.store.entries import read_entry, write_entry
-from benchmarks.common import record, timed
+from benchmarks.common import record, timed, watched
 
 SMALL = 100
 FACTORY = 'import advlib\nbuild = lambda: advlib.build_model("tiny_plain", channels=1)'
@@ -103,16 +98,7 @@ def in_this_process(work: Callable[[], object]) -> tuple[float, float]:
 
 
 def as_command(*arguments: str, store: Path) -> tuple[float, float]:
-    """Seconds, and the peak memory of the command with its kernels."""
-    command, started, peak = [str(Path(sys.executable).with_name("advlib")), *arguments], time.perf_counter(), 0
-    process = psutil.Popen(command, stdout=subprocess.DEVNULL, env=os.environ | {"ADVLIB_CACHE": str(store)})
-    while process.poll() is None:
-        with contextlib.suppress(psutil.NoSuchProcess):
-            peak = max(peak, sum(each.memory_info().rss for each in (process, *process.children(recursive=True))))
-        time.sleep(0.02)
-    if process.returncode:
-        raise subprocess.CalledProcessError(process.returncode, command)
-    return time.perf_counter() - started, peak / 2**20
+    return watched([str(Path(sys.executable).with_name("advlib")), *arguments], ADVLIB_CACHE=str(store))
 
 
 if __name__ == "__main__":

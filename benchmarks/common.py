@@ -1,14 +1,17 @@
 """Timing, and the networks that the benchmarks attack."""
 
+import contextlib
 import math
 import os
 import runpy
+import subprocess
 import time
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 import pandas as pd
+import psutil
 import torch
 from torch import nn
 
@@ -39,6 +42,21 @@ def race(contenders: dict[str, Callable[[], Any]], rounds: int = 3) -> dict[str,
 
 def timed(work: Callable[[], Any]) -> float:
     return race({"": lambda: work() is None})[""][0]  # drops each result, which would count towards peak memory
+
+
+def watched(command: list[str], **environment: str) -> tuple[float, float]:
+    """Seconds, and the peak MB of the command with all its processes. Pages that they share count once."""
+    started, peak = time.perf_counter(), 0
+    process = subprocess.Popen(command, stdout=subprocess.DEVNULL, env=os.environ | environment)
+    while process.poll() is None:
+        with contextlib.suppress(psutil.Error):
+            family = [parent := psutil.Process(process.pid), *parent.children(recursive=True)]
+            peak = max(peak, sum(each.memory_full_info().pss for each in family))
+        with contextlib.suppress(subprocess.TimeoutExpired):
+            process.wait(1)
+    if process.returncode:
+        raise subprocess.CalledProcessError(process.returncode, command)
+    return time.perf_counter() - started, peak / 2**20
 
 
 def published_resnet32() -> nn.Module:

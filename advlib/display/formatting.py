@@ -1,9 +1,11 @@
 """Numbers and tables as people read them."""
 
+import math
 from functools import cache
 from typing import Any
 
 import jinja2
+import numpy as np
 import pandas as pd
 
 from advlib.units import as_budget, number, with_interval
@@ -47,18 +49,32 @@ def spreadsheet_safe(table: pd.DataFrame) -> pd.DataFrame:
 
 def readable(table: pd.DataFrame) -> pd.DataFrame:
     """Budgets as n/255, and each `x_low` and `x_high` folded into its `x`. Percentages get one decimal."""
+    numeric = {name for name, column in table.items() if column.dtype.kind in "iuf"}
+    estimates = {name for name in numeric if {f"{name}_low", f"{name}_high"} <= numeric}
+    bounds = {f"{name}_{end}" for name in estimates for end in ("low", "high")}
     columns = {}
     for name, column in table.items():
-        if name.endswith(("_low", "_high")):
+        if name in bounds:
             continue
-        is_percent = name.startswith("below_") or (column.dtype.kind == "f" and column.abs().max() > 5)
-        decimals = 1 if is_percent or name.endswith(("accuracy", "prevalence", "%")) else 3
-        if name == "eps":
-            norms = table.get("norm", ["linf"] * len(table))
-            columns[name] = [as_budget(value, norm) for value, norm in zip(column, norms, strict=True)]
-        elif f"{name}_low" in table:
+        decimals = _decimals(name, column)
+        if name in estimates:
             rows = zip(column, table[f"{name}_low"], table[f"{name}_high"], strict=True)
             columns[name] = [with_interval(value, low, high, decimals) for value, low, high in rows]
+        elif name == "eps" and name in numeric:
+            norms = table.get("norm", ["linf"] * len(table))
+            columns[name] = [_budget(eps, norm) for eps, norm in zip(column, norms, strict=True)]
         else:
             columns[name] = [number(value, decimals) for value in column]
     return pd.DataFrame(columns)
+
+
+def _budget(eps: float, norm: object) -> str:
+    return number(eps, 0) if pd.isna(eps) else as_budget(eps, "l2" if norm == "l2" else "linf")
+
+
+def _decimals(name: str, column: pd.Series) -> int:
+    """Enough that the largest value of a column of small ones has two digits."""
+    largest = column[np.isfinite(column)].abs().max() if column.dtype.kind == "f" else 0
+    if name.startswith("below_") or name.endswith(("accuracy", "prevalence", "%")) or largest > 5:
+        return 1
+    return max(3, 1 - math.floor(math.log10(largest))) if largest > 0 else 3

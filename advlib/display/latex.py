@@ -1,5 +1,6 @@
 """Tables for a paper."""
 
+import re
 import unicodedata
 
 import pandas as pd
@@ -13,13 +14,24 @@ OPENING = r"""\ifdefined\section\else\documentclass{article}\usepackage{booktabs
 """
 CLOSING = "\\csname endalone\\endcsname\n"
 # What the usual replacements would get wrong, or need further packages for.
-REPLACEMENTS = {"[": "{[}", "*": "{*}", "|": r"\textbar{}", "′": "$'$", "−": "$-$", "–": "--", "\n": " ", '"': "''"}
+REPLACEMENTS = {
+    "[": "{[}",
+    "*": "{*}",
+    "`": "{`}",
+    "|": r"\textbar{}",
+    "′": "$'$",
+    "−": "$-$",
+    "–": r"\textendash{}",
+    "\n": " ",
+    '"': "''",
+}
 SYMBOLS = "ßæÆøØłŁ×±∞⊥→≤≥°αβγδεζηθλμπρστφχψωΓΔΘΛΠΣΦΨΩ"
 
 
 def as_text(text: str) -> str:
     """LaTeX that prints the `text`. A letter that pdflatex has no font for is given by its Unicode number."""
-    return "".join(REPLACEMENTS.get(letter) or _escaped(letter) for letter in unicodedata.normalize("NFC", text))
+    letters = (REPLACEMENTS.get(letter) or _escaped(letter) for letter in unicodedata.normalize("NFC", text))
+    return re.sub(r"(?<=-)(?=-)", "{}", "".join(letters))  # or two hyphens would be a dash
 
 
 def _escaped(letter: str) -> str:

@@ -6,6 +6,7 @@ import re
 from collections.abc import Container
 from functools import cache
 from html import escape, unescape
+from pathlib import Path
 from typing import Any
 from urllib.parse import unquote
 
@@ -36,7 +37,8 @@ class _WithMathML(IPythonRenderer):
 
 def _typeset(formula: str, display: str) -> str:
     try:
-        return convert(re.sub(r"\\big(?=[(\[\])])", "", formula), display=display)
+        mathml = convert(re.sub(r"\\big(?=[(\[\])])", "", formula), display=display)
+        return re.sub(r"(?<=<mtext>).*?(?=</mtext>)", lambda text: text[0].replace("<", "&lt;"), mathml)
     except Exception:  # a slip in the user's TeX, for which the library has a dozen errors
         return f"<code>{escape(formula)}</code>"
 
@@ -45,7 +47,10 @@ class _Exporter(HTMLExporter):
     @pass_context
     def markdown2html(self, context: Any, source: str) -> str:
         attachments = context.get("cell", {}).get("attachments", {})
-        renderer = _WithMathML(escape=False, attachments=attachments, exclude_anchor_links=True)
+        folder = context["resources"]["metadata"]["path"]
+        renderer = _WithMathML(
+            escape=False, attachments=attachments, embed_images=True, path=folder, exclude_anchor_links=True
+        )
         return MarkdownWithMath(renderer=renderer).render(source)
 
 
@@ -54,8 +59,11 @@ def _exporter() -> HTMLExporter:
     return _Exporter(template_name="basic", exclude_input_prompt=True, exclude_output_prompt=True)
 
 
-def as_page(notebook: NotebookNode, title: str, profile: str | None, index: str) -> str:
-    """`index` is the address of the run's index page, and `profile` names the run's settings."""
+def as_page(notebook: NotebookNode, title: str, profile: str | None, index: str, folder: Path) -> str:
+    """`index` is the address of the run's index page, and `profile` names the run's settings.
+
+    Pictures that the notebook takes from its `folder` are embedded.
+    """
     notebook = copy.deepcopy(notebook)
     notebook.metadata.pop("widgets", None)  # without their state, widgets are shown by their text or picture
     for cell in notebook.cells:
@@ -64,7 +72,8 @@ def as_page(notebook: NotebookNode, title: str, profile: str | None, index: str)
         for data in (output.get("data", {}) for output in cell.get("outputs", ())):
             if "text/latex" in data:
                 data.setdefault("text/markdown", data.pop("text/latex"))
-    cells, _ = _exporter().from_notebook_node(notebook)
+    cells, _ = _exporter().from_notebook_node(notebook, {"metadata": {"path": str(folder)}})
+    cells = re.sub(r"<script\b.*?</script>", "", cells, flags=re.DOTALL | re.IGNORECASE)
     cells = re.sub(r'href="([^"/:]+)\.ipynb(#[^"]*)?"', r'href="\1.html\2"', cells)  # a browser would download it
     light, dark = (HtmlFormatter(style=name).get_token_style_defs(".highlight") for name in ("xcode", "github-dark"))
     return render("notebook.html", title=title, index=index, cells=cells, light="\n".join(light), dark="\n".join(dark))

@@ -40,9 +40,10 @@ def published_table(name: str, dataset: str) -> Published | None:
     return Published(table.assign(eps=table.eps / 255) if "eps" in table else table, dataset, entry.get("note", ""))
 
 
-def published_claim(claim: str) -> str:
-    """What the paper reports for the claim, on CIFAR-10. A user's own claim has nothing."""
-    return _tables()["claims"].get(claim, "")
+def published_claim(claim: str, statement: str) -> str:
+    """What the paper reports for the claim, on CIFAR-10. A user's own has nothing, even under the same id."""
+    known = _tables()["claims"].get(claim, {})
+    return known["published"] if known.get("statement") == statement else ""
 
 
 def published_estimates(claim: str, quantity: str) -> list[float]:

@@ -77,21 +77,49 @@ B8:
   columns: [attack, vgg, resnext, densenet]
   cifar10: [[BIM, 0.871, 0.866, 0.950], [C&W, 0.869, 0.820, 0.945], [L-BFGS, 0.845, 0.825, 0.938], [JSMA, 0.838, 0.852, 0.901]]
   cifar100: [[BIM, 0.946, 0.914, 0.921], [C&W, 0.928, 0.919, 0.910], [L-BFGS, 0.936, 0.907, 0.928], [JSMA, 0.922, 0.899, 0.912]]
-claims:  # on CIFAR-10
-  A1: 95.1% keep the target, against 3.9%
-  A2: 64.3% bugs at 1/255, and 0.2% at 8/255
-  A3: 78.8% against 0.7% at 5/255, and 61.6% against 0.7% at 8/255
-  A4: three example surfaces, no number
-  A5: 27.8% bugs against 64.3% at 1/255, and 16.2% against 39.6% at 3/255
-  A6: in L2, 0.38 standard, 0.38 SAM, 1.61 adversarial
-  A7: 3.7%, 42.2% and 83.2% at 3/255, and 9.6% bugs at 8/255
-  A8: three example images, no number
-  A9: D_NR 81.5%, D_rand 62.0%, D_det 33.4%, the ⊥ sets 11.3% and 7.8%
-  B1: F1 0.682, against 0.660 and 0.643
-  B2: F1 0.251, against 0.030 and 0.090
-  B3: from 0.820 to 0.951
-  B4: attackable 0.777 against 0.636 and 0.754, robust 0.048 against 0.008 and 0.008
-  B5: a plot, with the detector lowest at every fraction
+claims:  # as the notebooks state them, and what is published on CIFAR-10
+  A1:
+    statement: Ordinary adversarial samples survive augmentation; deliberate bugs do not.
+    published: 95.1% keep the target, against 3.9%
+  A2:
+    statement: Bugs get rarer as the attack's budget grows.
+    published: 64.3% bugs at 1/255, and 0.2% at 8/255
+  A3:
+    statement: Adversarial training raises the budget that an attack needs.
+    published: 78.8% against 0.7% at 5/255, and 61.6% against 0.7% at 8/255
+  A4:
+    statement: Bugs sit in sharper dips of the loss than feature samples do.
+    published: three example surfaces, no number
+  A5:
+    statement: Training for flatness (SAM) lowers the share of bugs.
+    published: 27.8% bugs against 64.3% at 1/255, and 16.2% against 39.6% at 3/255
+  A6:
+    statement: SAM leaves the features as fragile; adversarial training hardens them.
+    published: in L2, 0.38 standard, 0.38 SAM, 1.61 adversarial
+  A7:
+    statement: Training on robust data gives some robustness, but less than adversarial training.
+    published: 3.7%, 42.2% and 83.2% at 3/255, and 9.6% bugs at 8/255
+  A8:
+    statement: A network trained on robust data relies on fragile features again.
+    published: three example images, no number
+  A9:
+    statement: A network can learn from adversarial perturbations alone, unless they are bugs.
+    published: D_NR 81.5%, D_rand 62.0%, D_det 33.4%, the ⊥ sets 11.3% and 7.8%
+  B1:
+    statement: A learnt detector finds attackable images better than confidence does.
+    published: F1 0.682, against 0.660 and 0.643
+  B2:
+    statement: A learnt detector finds robust images better than confidence does.
+    published: F1 0.251, against 0.030 and 0.090
+  B3:
+    statement: Different attacks agree on which images are easy to attack.
+    published: from 0.820 to 0.951
+  B4:
+    statement: The detector still wins when another attack, PGD, labels the test images.
+    published: attackable 0.777 against 0.636 and 0.754, robust 0.048 against 0.008 and 0.008
+  B5:
+    statement: The detector picks the best images for adversarial training.
+    published: a plot, with the detector lowest at every fraction
 estimates:  # the quantities in the claims' rules, worked out from the CIFAR-10 tables above
   A1: {"% keeping the target: ordinary − Eq 6": [91.2]}
   A2: {"% bugs: smallest ε − largest ε": [64.1]}

@@ -18,7 +18,7 @@ from advlib._engine.progress import progress
 from advlib.errors import InputError
 from advlib.experiments.profiles import Profile
 from advlib.running import kernels, report
-from advlib.running.folder import ResultFolder, choose_folder
+from advlib.running.folder import ResultFolder, choose_folder, failure_of
 from advlib.running.processes import Parent, as_parent
 from advlib.running.spread import Spread
 from advlib.running.steps import Step, plan_steps
@@ -126,11 +126,19 @@ class Batch:
                     self._follow(todo, finished)
 
         folders: dict[Path, ResultFolder] = {}
-        with closing(self._execute_all(out)) as executed:  # type: ignore[type-var]
-            for number, (step, notebook, failure, seconds) in enumerate(executed, 1):
-                folder = self._keep(step, notebook, failure, out, about)
-                folders[folder.path] = folder
-                print(f"[{number}/{len(self.steps)}] {step.path} ({seconds:.0f} s)", flush=True)
+        for steps in self._rounds():
+            failures = []
+            with closing(self._execute(steps, out)) as executed:  # type: ignore[type-var]
+                for step, notebook, failure, seconds in executed:
+                    folder = self._keep(step, notebook, failure, out, about)
+                    folders[folder.path] = folder
+                    if failure:
+                        failures.append(f"{step.source.stem} {failure}; see {folder.path / failure_of(step.path)}.")
+                    else:
+                        number = [each is step for each in self.steps].index(True) + 1
+                        print(f"[{number}/{len(self.steps)}] {step.path} ({seconds:.0f} s)", flush=True)
+            if failures:
+                raise InputError(" ".join(failures))
         for path, folder in folders.items():
             ran = {step.path.as_posix() for step in self.steps}
             paragraphs = report.summary([record for name, record in folder.records.items() if name in ran])
@@ -170,28 +178,28 @@ class Batch:
                     spoke, left = now, (now - started) * (total - done) / done
                     print(f"{count} of {len(todo)} jobs done; about {duration(left)} left.", flush=True)
 
-    def _execute_all(self, out: Path | None) -> Iterator[tuple[Step, NotebookNode, str | None, float]]:
-        """Each step in order, with its executed notebook, what went wrong if anything did, and the seconds it took.
-
-        Notebooks that declare their jobs only read the store, so they run side by side. Any other waits its turn.
-        """
-        threads = self.spread.threads if self.store.device.type == "cpu" else None
+    def _rounds(self) -> list[list[Step]]:
+        """Notebooks that declare their jobs only read the store, so they share a round. Any other has its own."""
         rounds: list[list[Step]] = []
         for step in self.steps:
             if rounds and rounds[-1][-1].is_independent and step.is_independent:
                 rounds[-1].append(step)
             else:
                 rounds.append([step])
+        return rounds
+
+    def _execute(self, steps: list[Step], out: Path | None) -> Iterator[tuple[Step, NotebookNode, str | None, float]]:
+        """Side by side. Yields each in order, with its notebook, what went wrong if anything did, and its seconds."""
+        threads = self.spread.threads if self.store.device.type == "cpu" else None
 
         def execute(step: Step, place: Path, parent: Parent) -> tuple[Step, NotebookNode, str | None, float]:
             started = time.perf_counter()
             place.mkdir(parents=True, exist_ok=True)
             return step, *kernels.execute(step, place, threads, parent), time.perf_counter() - started
 
-        for steps in rounds:
-            places = [self._folder(step, out).path if step.is_scoreboard else step.source.parent for step in steps]
-            with ThreadPoolExecutor(self.processes) as pool, as_parent() as parent:
-                yield from pool.map(execute, steps, places, repeat(parent))
+        places = [self._folder(step, out).path if step.is_scoreboard else step.source.parent for step in steps]
+        with ThreadPoolExecutor(self.processes) as pool, as_parent() as parent:
+            yield from pool.map(execute, steps, places, repeat(parent))
 
     def _keep(
         self, step: Step, notebook: NotebookNode, failure: str | None, out: Path | None, about: dict[str, str]
@@ -214,8 +222,9 @@ class Batch:
                 if folder.path != chosen.path:
                     continue
                 if failure:
-                    raise InputError(f"{step.source.stem} {failure}; see {folder.add_failure(step.path, notebook)}.")
-                folder.add(step.path, notebook, origin, about)
+                    folder.add_failure(step.path, notebook)
+                else:
+                    folder.add(step.path, notebook, origin, about, step.source)
                 return folder
 
 

@@ -85,16 +85,18 @@ class ResultFolder:
         self.path.mkdir(parents=True, exist_ok=True)
         return FileLock(self.path / ".lock")
 
-    def add(self, path: Path, notebook: NotebookNode, origin: Origin | None, about: dict[str, str]) -> None:
+    def add(
+        self, path: Path, notebook: NotebookNode, origin: Origin | None, about: dict[str, str], source: Path
+    ) -> None:
         """Put in an executed notebook with all that it reported. An earlier result that differs moves to earlier/."""
         earlier = self.records.pop(path.as_posix(), None)
-        record, files = self._record(path, notebook, about)
+        record, files = self._record(path, notebook, about, source)
         if earlier and (earlier["digest"], earlier["settings"]) != (record["digest"], record["settings"]):
             self._keep_copies([*_files_of(earlier), "claims.csv"])
         self.records[record["path"]] = record
         if origin:
             self.settings = origin.settings
-        outdated = [_failure_of(path).as_posix(), *(_files_of(earlier) if earlier else [])]
+        outdated = [failure_of(path).as_posix(), *(_files_of(earlier) if earlier else [])]
         files |= report.shared_files(list(self.records.values()))
         self._write(files | self._relinked(files, outdated), outdated)
 
@@ -111,12 +113,13 @@ class ResultFolder:
                     pages[name] = after
         return pages
 
-    def add_failure(self, path: Path, notebook: NotebookNode) -> Path:
-        """Put in a notebook that stopped half-way, beside the last good one, and say where."""
-        self._write({_failure_of(path).as_posix(): nbformat.writes(notebook).encode()})
-        return self.path / _failure_of(path)
+    def add_failure(self, path: Path, notebook: NotebookNode) -> None:
+        """Put in a notebook that stopped half-way, beside the last good one."""
+        self._write({failure_of(path).as_posix(): nbformat.writes(notebook).encode()})
 
-    def _record(self, path: Path, notebook: NotebookNode, about: dict[str, str]) -> tuple[Record, dict[str, bytes]]:
+    def _record(
+        self, path: Path, notebook: NotebookNode, about: dict[str, str], source: Path
+    ) -> tuple[Record, dict[str, bytes]]:
         from advlib.display.notebook_page import as_page  # slow to import, and a notebook's kernel has no need of it
 
         items, files = report.reported(notebook), {}
@@ -163,7 +166,7 @@ class ResultFolder:
         notebook.metadata.advlib = {"dataset": record["dataset"], "about": about, "settings": record["settings"]}
         files[record["path"]] = nbformat.writes(notebook).encode()
         index = "../" * len(path.parent.parts) + "index.html"
-        files[record["page"]] = as_page(notebook, record["title"], about.get("profile"), index).encode()
+        files[record["page"]] = as_page(notebook, record["title"], about.get("profile"), index, source.parent).encode()
         return record, files
 
     def _free_name(self, wanted: Path, suffix: str, notebook: Path, own: list[dict[str, Any]]) -> str:
@@ -204,7 +207,7 @@ class ResultFolder:
         shutil.rmtree(staging)
 
 
-def _failure_of(path: Path) -> Path:
+def failure_of(path: Path) -> Path:
     return path.with_suffix(".failed.ipynb")
 
 

@@ -40,6 +40,7 @@ def _serve(arguments: list[str], folder: Path, threads: int | None, parent: Pare
 
     os.setsid()  # so that Ctrl-C reaches the run alone
     signal.signal(signal.SIGINT, signal.default_int_handler)
+    signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGINT])
     parent.follow()
     os.chdir(folder)
     # The libraries read these from the environment, but have been imported already.

@@ -9,7 +9,6 @@ import yaml
 
 from advlib.display import forest
 from advlib.display.formatting import DATASET_TITLES, render
-from advlib.experiments.published import published_claim
 from advlib.models.own import short_names
 
 QUESTIONS = {
@@ -49,7 +48,7 @@ def _story(records: Sequence[Any], claims: Sequence[dict[str, Any]]) -> dict[str
         record["dataset"]: next(yaml.safe_load_all(record["settings"])) for record in records if record["dataset"]
     }
     datasets = " and ".join(DATASET_TITLES.get(name, name) for name in settings)
-    papers = sorted({claim["id"][0] for claim in claims if published_claim(claim["id"])})
+    papers = sorted({claim["id"][0] for claim in claims if claim["published"]})
     paragraphs = [" ".join(QUESTIONS[paper] for paper in papers)] if papers else []
     outcome = [_networks(paper, each) for paper in papers for each in settings.values()]
     if claims:

@@ -67,6 +67,7 @@ class Run:
     def __init__(self, profile: Profile, origin: Origin) -> None:
         self.profile, self.origin = profile, origin
         self.store = Store(device=profile.device)
+        self._shown: dict[str, set[str]] = {"figure": set(), "table": set()}  # by the names that they were given
         self._dataset_title = DATASET_TITLES.get(profile.dataset, profile.dataset_name)
 
     def __repr__(self) -> str:
@@ -106,6 +107,7 @@ class Run:
     def _titled(self, kind: str, name: str, caption: str) -> tuple[str, str]:
         if not re.fullmatch(r"\w[\w .-]{0,79}", name):
             raise InputError(f"The {kind} {name!r} cannot be a file's name; use up to 80 letters, digits, _ and -.")
+        self._shown[kind].add(name)
         name = paper_name(kind, name, self.profile.dataset)
         if re.fullmatch(r"[AB]\d+", name):
             caption = f"As paper {name[0]}'s {kind.capitalize()} {name[1:]}. {caption}"
@@ -118,8 +120,10 @@ class Run:
         """
         table = pd.DataFrame(table)
         if any(table.index.names) or table.index.dtype.kind == "O":
-            table = table.reset_index()
+            table = table.reset_index(drop=set(table.index.names) <= set(table.columns))
         table = table.set_axis([" ".join(map(str, c)) if isinstance(c, tuple) else str(c) for c in table], axis=1)
+        if table.columns.empty or table.columns.has_duplicates:
+            raise InputError(f"The table {name} has the columns {list(table)}; give it some, each with its own name.")
         blocks = {f"Measured on {self._dataset_title}": readable(table)}
         published = published_table(name, self.profile.dataset)
         if published:
@@ -153,16 +157,22 @@ class Run:
         self._report({"text/html": render("claims.html", claims=rows), "text/plain": text}, claims=rows)
 
     def _claim_row(self, claim: Claim) -> dict[str, Any]:
+        evidence = {"figure": claim.figures, "table": claim.tables}
+        for kind, names in evidence.items() if claim.verdict != "not testable" else ():
+            for name in set(names) - self._shown[kind]:
+                raise InputError(f"The claim {claim.id} names the {kind} {name!r}, which this run has not shown yet.")
+        published = published_claim(claim.id, claim.statement)
         conditions = [
-            each.numbers() | {"published": published_estimates(claim.id, each.quantity)} for each in claim.conditions
+            each.numbers() | {"published": published_estimates(claim.id, each.quantity) if published else []}
+            for each in claim.conditions
         ]
         return claim.row() | {
             "dataset": self.profile.dataset_name,
-            "published": published_claim(claim.id),
+            "published": published,
             "conditions": [] if claim.verdict == "not testable" else conditions,
             "evidence": {
                 kind: [paper_name(kind, name, self.profile.dataset) for name in names]
-                for kind, names in (("figure", claim.figures), ("table", claim.tables))
+                for kind, names in evidence.items()
             },
         }
 

@@ -11,9 +11,9 @@ import sys
 import threading
 from collections.abc import Iterator
 from concurrent.futures import ProcessPoolExecutor
-from contextlib import chdir, contextmanager, suppress
+from contextlib import ExitStack, chdir, contextmanager, suppress
 from dataclasses import dataclass
-from multiprocessing import forkserver
+from multiprocessing import forkserver, resource_tracker
 from pathlib import Path
 from typing import Any
 
@@ -24,8 +24,14 @@ CONTEXT: Any = multiprocessing.get_context("forkserver" if CAN_FORK else "spawn"
 def start_importing() -> None:
     if CAN_FORK:
         CONTEXT.set_forkserver_preload(["advlib.running.preloaded"])
-        with chdir(Path(__file__).parents[2]):  # it imports from the current folder, which should have this advlib
-            forkserver.ensure_running()
+        # It imports from the current folder, which should have this advlib, and must not hear Ctrl-C meanwhile.
+        resource_tracker.ensure_running()
+        before = signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGINT])
+        try:
+            with chdir(Path(__file__).parents[2]):
+                forkserver.ensure_running()
+        finally:
+            signal.pthread_sigmask(signal.SIG_SETMASK, before)
 
 
 @dataclass(frozen=True)
@@ -52,6 +58,8 @@ class Parent:
     def _end_with_the_line(self) -> None:
         with suppress(OSError):
             self.line.poll(None)
+        if CAN_FORK and os.getpgrp() == os.getpid():  # a kernel, which takes along what its notebook has started
+            os.killpg(0, signal.SIGKILL)
         os._exit(1)
 
 
@@ -77,9 +85,7 @@ def local_pool(workers: int, gpus: int = 0) -> Iterator[ProcessPoolExecutor]:
     numbers = CONTEXT.SimpleQueue()
     for number in range(workers):
         numbers.put(number)
-    with as_parent() as parent:
+    with ExitStack() as later, as_parent() as parent:  # so the workers end first, and nothing waits for their jobs
         pool = ProcessPoolExecutor(workers, CONTEXT, _start_worker, (parent, numbers, gpus))
-        try:
-            yield pool
-        finally:
-            pool.shutdown(wait=False, cancel_futures=True)
+        later.callback(pool.shutdown, cancel_futures=True)
+        yield pool

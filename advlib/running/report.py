@@ -1,5 +1,6 @@
 """What an executed notebook reported, and the tables, verdicts and index that several of them add up to."""
 
+import csv
 import io
 import json
 import os
@@ -92,7 +93,9 @@ def verdicts(records: Sequence[Record]) -> pd.DataFrame:
 
 
 def _table_of(output: dict[str, Any], with_dataset: bool = True) -> pd.DataFrame:
-    table = pd.read_csv(io.StringIO(output["csv"]), converters=dict.fromkeys(output["text_columns"], str))
+    text = output["csv"]
+    options = {"names": next(csv.reader(io.StringIO(text))), "header": 0, "keep_default_na": False, "na_values": [""]}
+    table = pd.read_csv(io.StringIO(text), converters=dict.fromkeys(output["text_columns"], str), **options)
     return table.assign(dataset=output["dataset"]) if with_dataset and "dataset" not in table else table
 
 

@@ -14,7 +14,7 @@ from joblib import cpu_count
 from advlib.experiments.jobs import Data
 from advlib.running.processes import local_pool
 from advlib.store import Node, Store
-from advlib.store.workers import compute, naming_users_errors
+from advlib.store.workers import OtherCode, compute, naming_users_errors
 
 BYTES_OF_A_PROCESS = 2**30  # its libraries and a batch's activations
 COPIES_OF_THE_DATA = 2  # in float32: a set and what is made from it
@@ -66,6 +66,8 @@ class Spread:
                     ):
                         todo.remove(node)
                         yield node
+            except OtherCode:  # only this process has the code
+                processes = 1
             except BrokenProcessPool:
                 processes //= 2
                 print(f"advlib: a worker died, perhaps for lack of memory; going on with {processes}.", file=sys.stderr)

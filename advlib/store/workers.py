@@ -21,6 +21,10 @@ from advlib.store.fingerprint import is_followed, is_installed
 from advlib.store.keys import Node, resolve
 
 
+class OtherCode(InputError):
+    """A worker would not compute what was asked for, as when a notebook has patched advlib in memory."""
+
+
 @dataclass(frozen=True)
 class Order:
     """What a worker needs for one job."""
@@ -67,9 +71,9 @@ def _work(order: Order) -> str:
     with chdir(order.folder if order.folder.is_dir() else "."):
         (node,) = resolve([cloudpickle.loads(order.pickled_job)])
     if node.key != order.key:
-        raise InputError(
+        raise OtherCode(
             f"A worker has other code for {node.job.in_words()}; give every machine the same advlib, Python and "
-            "modules, or run with --workers 1."
+            "modules, or run without a cluster."
         )
     store = Store(order.root, order.device)
     store.digests = order.digests
@@ -137,7 +141,7 @@ def naming_users_errors() -> Iterator[None]:
         yield
     except InputError:
         raise
-    except Exception as error:
+    except (Exception, SystemExit) as error:
         frames = [(frame, line) for frame, line in traceback.walk_tb(error.__traceback__) if _is_users(frame)]
         if not frames:
             raise

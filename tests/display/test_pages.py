@@ -8,19 +8,21 @@ from urllib.parse import unquote
 import nbformat
 import pandas as pd
 import pytest
-from helpers import LOWEST_CONTRAST, TINY, grey_images, linear
+from helpers import LOWEST_CONTRAST, PARAMETERS, START, TINY, grey_images, linear, write_notebook
 
 import advlib
 from advlib import InputError
 from advlib.display import forest, plots
+from advlib.display.formatting import readable
 from advlib.display.latex import as_latex
 from advlib.display.notebook_page import as_page
-from advlib.experiments import Condition
+from advlib.experiments import Claim, Condition
 from advlib.experiments.project import HOME
-from advlib.experiments.published import published_estimates, published_table
+from advlib.experiments.published import published_claim, published_estimates, published_table
 from advlib.intervals import Estimate
 from advlib.running.cli import main
 from advlib.running.parameters import reject_misspelt
+from advlib.running.steps import _claims_in
 
 CHANGES = [f"--set={change}" for change in (*TINY, "a={ensemble_size: 1, adversary: {steps: 1}}")]
 
@@ -52,6 +54,7 @@ def test_each_claim_links_to_its_evidence_and_no_table_passes_for_a_claim(result
     assert "tables/B3.csv" in index.split(f'id="{anchor}"')[1].partition("</figure>")[0]
     assert not re.search(r"(Table|Figure) [AB]\d", index)
     assert "Of 4 claims on digits" in index
+    assert pd.read_csv(results / "claims.csv").published.notna().all()
 
 
 def test_each_table_and_figure_has_its_export(results):
@@ -94,8 +97,66 @@ def test_every_formula_is_typeset(path):
     notebook = nbformat.read(path, 4)
     notebook.cells = [cell for cell in notebook.cells if cell.cell_type == "markdown"]
     formulas = sum(len(re.findall(r"\$\$.+?\$\$|\$.+?\$", cell.source, re.S)) for cell in notebook.cells)
-    body = as_page(notebook, "", None, "index.html").partition("<body>")[2]
+    body = as_page(notebook, "", None, "index.html", path.parent).partition("<body>")[2]
     assert (body.count("<math"), re.findall(r"\$|\\\w+", body)) == (formulas, [])
+
+
+ODD = """
+import matplotlib.pyplot as plt
+from IPython.display import Javascript, display
+from advlib.experiments import Claim
+columns = {"defence": ["None", "NA"], "": [1, 2], "rate": [1e-4, 5e-5], "f_low": [1, 2], "eps": ["8/255", "no"]}
+run.table("odd", columns, "")
+run.judge(Claim("A1", "My own first claim."))
+display(Javascript("document.title = 1"))
+"""
+
+
+def test_a_users_odd_notebook_comes_through_whole(tmp_path):
+    path = write_notebook(tmp_path / "mine.ipynb", ("parameters", PARAMETERS), START, ODD)
+    notebook = nbformat.read(path, 4)
+    notebook.cells.append(nbformat.v4.new_markdown_cell(r"![a plot](beside.png) and $\text{a<b}$"))
+    nbformat.write(notebook, path)
+    shutil.copyfile(HOME / "docs/explorer.png", tmp_path / "beside.png")
+    assert main(["run", str(path), f"--out={tmp_path}/out"]) == 0
+    csv, tex, page, index = (
+        (tmp_path / "out" / name).read_text()
+        for name in ("tables/odd.csv", "tables/odd.tex", "mine.html", "index.html")
+    )
+    assert csv.splitlines()[:2] == ["defence,,rate,f_low,eps,dataset", "None,1,0.0001,1,8/255,digits"]
+    assert "NA & 2 & 0.00005 & 2 & no" in tex
+    assert ("<script" in page, "a&lt;b" in page, 'src="data:image/png' in page) == (False, True, True)
+    assert ("Published" in index, "this run trained" in index) == (False, False)
+
+
+@pytest.mark.parametrize(
+    ("slip", "message"),
+    [
+        (lambda run: run.table("t", [], ""), "give it some"),
+        (lambda run: run.table("t", pd.DataFrame([[1, 2]], columns=["a", "a"]), ""), "its own name"),
+        (lambda run: Claim(1, "A number for an id."), "needs text"),
+        (
+            lambda run: run.judge(Claim("C", "", [Condition("", Estimate(1, 0, 2, 9), 0)]).shown_in(table="tpyo")),
+            "'tpyo'",
+        ),
+    ],
+)
+def test_a_slip_in_a_report_is_named_where_it_is_made(slip, message):
+    with pytest.raises(InputError, match=message):
+        slip(advlib.start())
+
+
+def test_only_a_whole_interval_is_folded_and_only_l2_changes_the_unit():
+    table = pd.DataFrame({"eps": [4 / 255, None], "norm": [3, 4], "x": [1.0, 2.0], "x_low": [0.5, 1.5]})
+    assert readable(table).to_numpy().tolist() == [["4/255", "3", "1.000", "0.500"], ["–", "4", "2.000", "1.500"]]
+
+
+def test_the_notebooks_state_the_claims_whose_published_figures_are_known():
+    claims = {}
+    for path in (HOME / "notebooks").glob("*.ipynb"):
+        claims |= _claims_in(nbformat.read(path, 4))
+    assert len(claims) >= 12  # the others are worked out by their rule
+    assert [name for name, statement in claims.items() if not published_claim(name, statement)] == []
 
 
 def test_the_forest_puts_the_claims_side_to_the_right():

@@ -14,7 +14,7 @@ from pathlib import Path
 import nbformat
 import psutil
 import pytest
-from helpers import TINY, blocks, random_pixels, write_class_folders
+from helpers import TINY, blocks, random_pixels, write_class_folders, write_notebook
 
 from advlib import InputError
 from advlib.experiments.jobs import Images
@@ -52,22 +52,58 @@ def test_a_run_that_is_killed_again_and_again_ends_with_the_same_tables(tmp_path
     notebook.cells.insert(2, nbformat.v4.new_code_cell(often))
     nbformat.write(notebook, tmp_path / "mine.ipynb")
 
-    def start(name, workers=2):
+    def start(name):
         command = [Path(sys.executable).with_name("advlib"), "run", "mine", *CHANGES, "--set=b.training.epochs=6"]
         return subprocess.Popen(
-            [*command, "--out", name, f"--workers={workers}"], env=os.environ | {"ADVLIB_CACHE": f"{name}_store"}
+            [*command, "--out", name, "--workers=1"], env=os.environ | {"ADVLIB_CACHE": f"{name}_store"}
         )
 
-    assert start("unbroken", workers=1).wait() == 0
+    assert start("unbroken").wait() == 0
     for moment in ("Fit*.partial/state.safetensors", "Distances*.partial/*.safetensors", "Predictions*"):
         process = start("killed")
         wait_for(lambda moment=moment: any((tmp_path / "killed_store/v1").glob(moment)))
-        family = psutil.Process(process.pid).children(recursive=True)
         process.kill()
         assert process.wait() == -signal.SIGKILL
-        wait_for(lambda family=family: not any(map(is_working, family)))
     assert start("killed").wait() == 0
     assert tables(tmp_path / "killed") == tables(tmp_path / "unbroken") != {}
+
+
+WAITING = """
+import subprocess, time
+from dataclasses import dataclass
+from advlib.store import Job
+
+@dataclass(frozen=True)
+class Slow(Job):
+    number: int
+
+    def compute(self, work):
+        open("started", "w").close()
+        time.sleep(600)
+"""
+
+
+@pytest.mark.parametrize(("stage", "sent"), [("jobs", signal.SIGKILL), ("notebook", signal.SIGINT)])
+def test_no_process_outlives_a_run(stage, sent, tmp_path):
+    last = (
+        ("jobs", "slow = [Slow(1), Slow(2)]")
+        if stage == "jobs"
+        else "subprocess.run('touch started; sleep 600', shell=True)"
+    )
+    path = write_notebook(tmp_path / "slow.ipynb", WAITING, last)
+    command = [Path(sys.executable).with_name("advlib"), "run", path, "--workers=2"]
+    with subprocess.Popen(command, stderr=subprocess.PIPE, text=True, preexec_fn=hear_interrupts) as process:
+        wait_for((tmp_path / "started").exists)
+        family = psutil.Process(process.pid).children(recursive=True)
+        process.send_signal(sent)
+        assert "Traceback" not in process.communicate(timeout=120)[1]
+    assert process.returncode == {signal.SIGKILL: -9, signal.SIGINT: 130}[sent]
+    wait_for(lambda: not any(map(is_working, family)))
+
+
+def hear_interrupts():
+    """Tests that run in the background inherit deafness to them."""
+    signal.signal(signal.SIGINT, signal.SIG_DFL)
 
 
 def test_joining_a_scheduler(tmp_path, monkeypatch, capsys):

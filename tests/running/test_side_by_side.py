@@ -13,7 +13,7 @@ import pytest
 import torch
 from helpers import PARAMETERS, START, TINY, write_notebook
 
-from advlib.experiments.jobs import Images
+from advlib.experiments.jobs import Images, common
 from advlib.running import kernels, processes, spread
 from advlib.running.cli import main
 from advlib.store import resolve
@@ -131,3 +131,30 @@ def test_a_group_can_share_a_store():
     finally:
         os.umask(before)
     assert {path.stat().st_mode & 0o660 for path in Path("store").rglob("*")} == {0o660}
+
+
+def test_a_failing_notebook_costs_the_others_nothing(capsys):
+    failing = write_notebook(Path("a.ipynb"), ("jobs", "jobs = []"), "1 / 0")
+    assert main(["run", str(failing), probing(), "--workers=2", "--out=out"]) == 1
+    assert "a failed in cell" in capsys.readouterr().err
+    assert {"a.failed.ipynb", "probe.html"} <= {path.name for path in Path("out").iterdir()}
+
+
+@pytest.mark.parametrize("workers", [1, 2])
+def test_a_job_that_exits_is_a_failure(workers, capsys):
+    assert main(["run", probing("raise SystemExit(0)"), f"--workers={workers}"]) == 1
+    assert "SystemExit" in capsys.readouterr().err
+
+
+def test_jobs_of_a_notebook_that_patches_advlib_are_computed_with_the_patch(monkeypatch):
+    monkeypatch.setattr(common, "rows_of", common.rows_of)  # to be put back
+    patch = "from advlib.experiments.jobs import common\ncommon.rows_of = lambda part, count, limit: slice(0, 3)"
+    jobs = "sets = [common.Images('digits', part) for part in ('train', 'test')]"
+    path = write_notebook(
+        Path("p.ipynb"),
+        START.partition("(")[0] + "()",
+        patch,
+        ("jobs", jobs),
+        "assert len(run.get(sets[0]).images) == 3",
+    )
+    assert main(["run", str(path), "--workers=2"]) == 0
