@@ -86,9 +86,7 @@ class Claim:
 
     def __post_init__(self) -> None:
         if not isinstance(self.id, str) or not isinstance(self.statement, str):
-            raise InputError(
-                f"The claim {self.id!r} needs text for its id and its statement; put them in quotes."
-            )
+            raise InputError(f"The claim {self.id!r} needs text for its id and its statement; put them in quotes.")
 
     def shown_in(self, *, figure: str | Sequence[str] = (), table: str | Sequence[str] = (), basis: str = "") -> Self:
         """The claim with the names of each `figure` and `table` that shows it, which the run's index links to.

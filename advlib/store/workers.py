@@ -1,6 +1,5 @@
 """Sharing jobs out among other processes. They write to the shared store, and only digests travel."""
 
-import linecache
 import os
 import sys
 import traceback
@@ -30,7 +29,6 @@ class Order:
     """What a worker needs for one job."""
 
     pickled_job: bytes  # by value where a notebook defined it
-    cells: dict[str, Any]  # that notebook's text, as `linecache` has it
     key: str
     digests: dict[str, str]  # of finished jobs, which saves reading those again
     folder: Path
@@ -42,14 +40,12 @@ class Order:
 
 
 def _order_for(node: Node, store: Store, device: str, threads: int) -> Order:
-    pickled, data = cloudpickle.dumps(node.job), os.environ.get("ADVLIB_DATA")
+    data = os.environ.get("ADVLIB_DATA")
     own_folders = [
         each for each in sys.path if each and not is_installed(each) and not each.startswith(sys.base_prefix)
     ]
-    cells = {name: text for name, text in list(linecache.cache.items()) if name.startswith("<")}
     return Order(
-        pickled_job=pickled,
-        cells={name: text for name, text in cells.items() if name.encode() in pickled and len(text) > 1},
+        pickled_job=cloudpickle.dumps(node.job),
         key=node.key,
         digests=dict(store.digests),
         folder=node.folder,
@@ -67,7 +63,6 @@ def _work(order: Order) -> str:
     if order.data:
         os.environ["ADVLIB_DATA"] = order.data
     sys.path += [each for each in order.search_path if each not in sys.path]
-    linecache.cache.update(order.cells)
     with chdir(order.folder if order.folder.is_dir() else "."):
         (node,) = resolve([cloudpickle.loads(order.pickled_job)])
     if node.key != order.key:
@@ -147,7 +142,7 @@ def naming_users_errors() -> Iterator[None]:
             raise
         place = traceback.StackSummary.extract(iter(frames))[-1]
         cause = in_brief(type(error).__name__, error)
-        line = f", at `{place.line}`" if place.line else ""
+        line = f", at `{place.line}`" if place.line else f", at line {place.lineno} of its cell"  # all a worker knows
         raise InputError(f"A job failed in {place.name}{line} ({cause}).") from error
 
 

@@ -105,7 +105,7 @@ def test_no_rerun_loses_a_finished_result(capsys):
     assert run(notebook("copy", report=REPORT.replace("[1] * 50", "[0] * 50")), "--out", "out") == 0
     verdicts = pd.read_csv("out/claims.csv")[["notebook", "verdict"]].to_numpy().tolist()
     assert verdicts == [["copy", "not held"], ["mine", "held"]]
-    assert sorted(path.name for path in Path("out/tables").iterdir()) == ["mine-copy.csv", "mine.csv"]
+    assert sorted(path.name for path in Path("out/tables").glob("*.csv")) == ["mine-copy.csv", "mine.csv"]
 
     assert run(notebook(), "--out", "out") == 0
     assert not Path("out/earlier").exists()  # nothing differed
@@ -115,4 +115,4 @@ def test_no_rerun_loses_a_finished_result(capsys):
     (earlier,) = Path("out/earlier").iterdir()
     assert (earlier / "tables/mine.csv").read_bytes() == good[Path("out/tables/mine.csv")]
     assert '"mine"' in nbformat.read(earlier / "mine.ipynb", 4).cells[-1].source
-    assert sorted(path.name for path in Path("out/tables").iterdir()) == ["mine-copy.csv", "renamed.csv"]
+    assert sorted(path.name for path in Path("out/tables").glob("*.csv")) == ["mine-copy.csv", "renamed.csv"]

@@ -148,7 +148,7 @@ def test_a_job_that_exits_is_a_failure(workers, capsys):
 
 def test_jobs_of_a_notebook_that_patches_advlib_are_computed_with_the_patch(monkeypatch):
     monkeypatch.setattr(common, "rows_of", common.rows_of)  # to be put back
-    patch = "from advlib.experiments.jobs import common\ncommon.rows_of = lambda part, count, limit: slice(0, 3)"
+    patch = "from advlib.experiments.jobs import common\ncommon.rows_of = lambda part, count, limit: range(3)"
     jobs = "sets = [common.Images('digits', part) for part in ('train', 'test')]"
     path = write_notebook(
         Path("p.ipynb"),
