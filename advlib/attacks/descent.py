@@ -62,10 +62,7 @@ def steepest(gradient: Tensor, norm: str) -> Tensor:
 def projection(images: Tensor, eps: Tensor, norm: str) -> TensorMap:
     """The map onto the valid images within `eps` of `images`. It may overwrite its argument."""
     if norm == "linf":
-        radius = per_image(eps)
-        low, high = ((images + side * radius).clamp_(0, 1) for side in (-1, 1))
-        # Rounding can put a bound one float outside the budget.
-        low, high = (edge.where((edge - images).abs_() <= radius, edge.nextafter(images)) for edge in (low, high))
+        low, high = (_edge(images, per_image(eps), side) for side in (-1, 1))
         return lambda x: x.clamp_(low, high)
 
     def project(x: Tensor) -> Tensor:
@@ -74,6 +71,13 @@ def projection(images: Tensor, eps: Tensor, norm: str) -> TensorMap:
         return images.addcmul(change, per_image(shrink)).clamp_(0, 1)
 
     return project
+
+
+def _edge(images: Tensor, radius: Tensor, side: int) -> Tensor:
+    """Of the L∞ ball. Rounding can put a value one float outside it, and that one steps back."""
+    edge = (images + side * radius).clamp_(0, 1)
+    is_outside = (edge - images).abs_().gt_(radius)
+    return edge.nextafter_(is_outside.mul_(-side).add_(edge))
 
 
 def unit_noise(images: Tensor, rows: Tensor, norm: str, *seed: int) -> Tensor:

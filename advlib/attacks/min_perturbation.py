@@ -8,13 +8,15 @@ from advlib.attacks.descent import DUAL, check_norm, largest_distance, length, s
 from advlib.attacks.fixed_budget import TRAVEL, within_budget
 from advlib.attacks.fmn import shrink_norm
 from advlib.attacks.newton import TUNING, Limits, confirm, follow_boundary
-from advlib.attacks.rivals import LIKELY, SLACK, follow_rivals, rank_rivals
+from advlib.attacks.rivals import LIKELY, follow_rivals, rank_rivals
 from advlib.attacks.search import Search, run_search
 from advlib.attacks.task import AttackResult
 from advlib.checks import check_images, check_sizes, check_whole
 from advlib.errors import InputError, unknown
 
 METHODS = ["auto", "fgsm", "pgd", "bim"]
+RACE_STEPS = {"linf": 21, "l2": 11}  # of "auto" without targets
+PLAUSIBLE, SLACK = 2.5, 0.3  # see `rank_rivals` and `Limits`
 STRIDE = 0.6  # of FGSM's first scan: see `_first_success`
 
 
@@ -68,8 +70,9 @@ def min_perturbation(
 def find_nearest(search: Search, steps: int | None, ceiling: float) -> None:
     limits = Limits(steps or TUNING[search.norm].steps, torch.full_like(search.distance, ceiling))
     if search.task.targets is None:
-        rivals = rank_rivals(search)
-        follow_rivals(search, rivals, rivals.remoteness <= LIKELY, limits._replace(slack=SLACK))
+        rivals = rank_rivals(search, within=PLAUSIBLE)
+        race = limits._replace(steps=steps or RACE_STEPS[search.norm], slack=SLACK)
+        follow_rivals(search, rivals, rivals.remoteness <= LIKELY, race)
     else:
         estimates = follow_boundary(search, limits)
         confirm(search, estimates.direction, estimates.crossing, limits, wanted=search.distance > 0)

@@ -1,6 +1,6 @@
 """Which class is nearest: ranking the rivals at the clean image, and racing towards the likely ones."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 import torch
@@ -8,9 +8,10 @@ from torch import Tensor
 
 from advlib.attacks.descent import DUAL, length, unit_noise
 from advlib.attacks.newton import Limits, confirm, follow_boundary, movable
-from advlib.attacks.search import Search, rival_gaps
+from advlib.attacks.search import Search, gap_gradients, rival_gaps
 
 LIKELY = 1.5  # a rival joins the race if it seems at most this many times as far as the nearest
+STRONG = 3  # rivals, by their logits, that are always measured
 SLACK = 0.5  # see `Limits`
 NOISE = 3  # in a restart's first direction, as a multiple of the gradient
 
@@ -25,11 +26,28 @@ class Rivals:
     reach: Tensor  # its distance at best, as estimated by following it, and infinity until then
 
 
-def rank_rivals(search: Search) -> Rivals:
+def rank_rivals(search: Search, within: float = torch.inf) -> Rivals:
+    """Weak rivals are measured only for images where, if as steep as any strong one, they would be `within` reach.
+
+    That is a multiple of the nearest one's distance.
+    """
     task = search.task
     classes, gaps, one_by_one = rival_gaps(task, search.guide)
-    gradients = torch.stack(list(one_by_one), 1)
-    slopes = torch.stack([length(movable(each, task.images), DUAL[search.norm]) for each in gradients.unbind(1)], 1)
+    gradients, slopes = task.images.new_zeros(*classes.shape, *task.images.shape[1:]), torch.zeros_like(gaps)
+
+    def measure(rows: Tensor | slice, columns: range, found: Iterator[Tensor]) -> None:
+        for column, gradient in zip(columns, found, strict=False):
+            gradients[rows, column] = gradient
+            slopes[rows, column] = length(movable(gradient, task.images[rows]), DUAL[search.norm])
+
+    count = classes.shape[1]
+    strong = count if within == torch.inf else min(STRONG, count)
+    measure(slice(None), range(strong), one_by_one)
+    if strong < count:
+        at_best = gaps[:, strong] / slopes.amax(1)
+        rows = (~(at_best > within * (gaps / slopes).amin(1))).nonzero()[:, 0]
+        if len(rows):
+            measure(rows, range(strong, count), gap_gradients(task[rows], search.guide, classes[rows, strong:]))
     distances = (gaps / slopes).nan_to_num(torch.inf, posinf=torch.inf)
     nearest, first = distances.min(1)
     search.clean_gradient = gradients[search.everything, first]

@@ -124,6 +124,13 @@ def rival_gaps(task: Task, guide: TensorMap) -> tuple[Tensor, Tensor, Iterator[T
     return rivals, -leads.detach(), (task.gradient(lead, x, keep_graph=True) for lead in leads.T)
 
 
+def gap_gradients(task: Task, guide: TensorMap, rivals: Tensor) -> Iterator[Tensor]:
+    """The same gradients, for each column of given `rivals`."""
+    x = task.images.clone().requires_grad_()
+    logits = guide(x)
+    return (task.gradient(pick(logits, each) - pick(logits, task.anchor), x, keep_graph=True) for each in rivals.T)
+
+
 def class_slopes(search: Search) -> Tensor:
     """How fast each class's logit gap can change, per unit of distance from the clean image."""
     rivals, _, gradients = rival_gaps(search.task, search.guide)

@@ -97,7 +97,7 @@ class ResultFolder:
         if origin:
             self.settings = origin.settings
         outdated = [failure_of(path).as_posix(), *(_files_of(earlier) if earlier else [])]
-        files |= report.shared_files(list(self.records.values()))
+        files |= report.shared_files(list(self.records.values()), tables=[*_files_of(record), *outdated])
         self._write(files | self._relinked(files, outdated), outdated)
 
     def _relinked(self, files: dict[str, bytes], outdated: list[str]) -> dict[str, bytes]:

@@ -44,9 +44,8 @@ def _claims_of(record: Any, number: int) -> list[dict[str, Any]]:
 
 
 def _story(records: Sequence[Any], claims: Sequence[dict[str, Any]]) -> dict[str, Any]:
-    settings = {
-        record["dataset"]: next(yaml.safe_load_all(record["settings"])) for record in records if record["dataset"]
-    }
+    texts = {record["dataset"]: record["settings"] for record in records if record["dataset"]}
+    settings = {dataset: next(yaml.safe_load_all(text)) for dataset, text in texts.items()}
     datasets = " and ".join(DATASET_TITLES.get(name, name) for name in settings)
     papers = sorted({claim["id"][0] for claim in claims if claim["published"]})
     paragraphs = [" ".join(QUESTIONS[paper] for paper in papers)] if papers else []

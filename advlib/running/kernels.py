@@ -31,7 +31,9 @@ def execute(step: Step, folder: Path, threads: int | None, parent: Parent) -> tu
             environment = options["env"] | limits | {EXPORT: "1"}
             if not CAN_FORK:
                 options |= {"cwd": folder, "env": environment}
-                return await super().launch_kernel([sys.executable, *cmd[1:]], **options)
+                await super().launch_kernel([sys.executable, *cmd[1:]], **options)
+                parent.at_the_end(self.process.kill)  # type: ignore[attr-defined]
+                return self.connection_info
             arguments, origin = cmd[cmd.index("-f") :], replace(parent, environment=environment)
             self.process = ForkedKernel(arguments, folder, threads, origin)  # type: ignore[assignment]
             return self.connection_info

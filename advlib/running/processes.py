@@ -9,7 +9,7 @@ import os
 import signal
 import sys
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from concurrent.futures import ProcessPoolExecutor
 from contextlib import ExitStack, chdir, contextmanager, suppress
 from dataclasses import dataclass
@@ -53,14 +53,23 @@ class Parent:
 
         np.random.seed()
         torch.default_generator.seed()
-        threading.Thread(target=self._end_with_the_line, daemon=True).start()
+        self.at_the_end(_die)
 
-    def _end_with_the_line(self) -> None:
-        with suppress(OSError):
-            self.line.poll(None)
-        if CAN_FORK and os.getpgrp() == os.getpid():  # a kernel, which takes along what its notebook has started
-            os.killpg(0, signal.SIGKILL)
-        os._exit(1)
+    def at_the_end(self, action: Callable[[], object]) -> None:
+        """Take the `action`, in a thread of its own, once the line is closed."""
+
+        def wait() -> None:
+            with suppress(OSError):
+                self.line.poll(None)
+            action()
+
+        threading.Thread(target=wait, daemon=True).start()
+
+
+def _die() -> None:
+    if CAN_FORK and os.getpgrp() == os.getpid():  # a kernel, which takes along what its notebook has started
+        os.killpg(0, signal.SIGKILL)
+    os._exit(1)
 
 
 @contextmanager

@@ -6,7 +6,7 @@ import json
 import os
 import platform
 import subprocess
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 from importlib.metadata import version
 from typing import Any, TypedDict
 
@@ -99,12 +99,12 @@ def _table_of(output: dict[str, Any], with_dataset: bool = True) -> pd.DataFrame
     return table.assign(dataset=output["dataset"]) if with_dataset and "dataset" not in table else table
 
 
-def shared_files(records: Sequence[Record]) -> dict[str, bytes]:
-    """The files that are made from all of a folder's notebooks, by their paths."""
+def shared_files(records: Sequence[Record], tables: Container[str]) -> dict[str, bytes]:
+    """The files that are made from all of a folder's notebooks, by their paths. Of the tables, only these."""
     outputs: dict[str, list[dict[str, Any]]] = {}
     for record in _in_order(records):
         for output in record["outputs"]:
-            if "table" in output:
+            if "table" in output and output["file"] in tables:
                 outputs.setdefault(output["file"], []).append(output)
     files = {}
     for path, parts in outputs.items():

@@ -3,6 +3,7 @@
 import multiprocessing
 import os
 import time
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -16,6 +17,7 @@ from helpers import PARAMETERS, START, TINY, write_notebook
 from advlib.experiments.jobs import Images, common
 from advlib.running import kernels, processes, spread
 from advlib.running.cli import main
+from advlib.running.steps import plan_steps
 from advlib.store import resolve
 
 JOB = """
@@ -158,3 +160,16 @@ def test_jobs_of_a_notebook_that_patches_advlib_are_computed_with_the_patch(monk
         "assert len(run.get(sets[0]).images) == 3",
     )
     assert main(["run", str(path), "--workers=2"]) == 0
+
+
+@pytest.mark.slow
+def test_a_kernel_that_is_no_fork_ends_with_the_run_too(monkeypatch):
+    monkeypatch.setattr(kernels, "CAN_FORK", False)
+    (step,) = plan_steps(
+        [str(write_notebook(Path("n.ipynb"), "import time; open('begun', 'w'); time.sleep(600)"))], None, []
+    )
+    with ThreadPoolExecutor() as pool, processes.as_parent() as parent:
+        executed = pool.submit(kernels.execute, step, Path.cwd(), 1, parent)
+        while not (Path("begun").exists() or executed.done()):
+            time.sleep(0.05)
+    assert "The kernel of n stopped" in str(executed.exception())

@@ -63,7 +63,7 @@ class Distances(Table):
 
     def key_fields(self) -> dict[str, Any]:
         """Only "auto" has changed its results since the first release, so it has a version of its own."""
-        return super().key_fields() | ({"search": 3} if self.method == "auto" else {})
+        return super().key_fields() | ({"search": 4} if self.method == "auto" else {})
 
     def in_words(self) -> str:
         return f"{self.method} distances of {self.data.in_words()} for {self.model.in_words()}"
