@@ -139,7 +139,7 @@ def plot() -> None:
     table["distance"] = 1 / table.advlib_ratio
     table["attack"] = table.attack.str.replace(r"^advlib(, .*)?$", OURS, regex=True)
     plots.use_style()
-    for axis, work in zip(plots.subplots(2, 5.2, 3.6), ("minimum L∞", "minimum L2"), strict=True):
+    for axis, work in zip(plots.subplots(2, 5.2, 3.6, one_row=True), ("minimum L∞", "minimum L2"), strict=True):
         rows = table[(table.work == work) & table.attack.isin(MARKERS)]
         style = {"x": "time_vs_advlib", "y": "distance", "hue": "network", "ax": axis}
         sns.lineplot(rows[rows.attack == OURS], legend=False, **style)
