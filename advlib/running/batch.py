@@ -4,7 +4,7 @@ import os
 import statistics
 import sys
 import time
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Generator, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import chdir, closing, contextmanager
 from datetime import UTC, datetime
@@ -29,6 +29,8 @@ from advlib.store.workers import naming_users_errors, on_threads
 from advlib.units import duration, in_bytes
 
 QUIET_SECONDS = 60  # between lines of progress in a log file
+
+Executed = tuple[Step, NotebookNode, str | None, float]  # with what went wrong if anything did, and the seconds
 
 
 @contextmanager
@@ -122,13 +124,14 @@ class Batch:
             about = report.provenance(self.store.device)
             if todo:
                 print(self._outlook(todo), flush=True)
-                with closing(self.spread.compute(todo, self.store, self.device_name, self.processes)) as finished:  # type: ignore[type-var]
+                finished = self.spread.compute(todo, self.store, self.device_name, self.processes)
+                with closing(finished):
                     self._follow(todo, finished)
 
         folders: dict[Path, ResultFolder] = {}
         for steps in self._rounds():
             failures = []
-            with closing(self._execute(steps, out)) as executed:  # type: ignore[type-var]
+            with closing(self._execute(steps, out)) as executed:
                 for step, notebook, failure, seconds in executed:
                     folder = self._keep(step, notebook, failure, out, about)
                     folders[folder.path] = folder
@@ -188,11 +191,11 @@ class Batch:
                 rounds.append([step])
         return rounds
 
-    def _execute(self, steps: list[Step], out: Path | None) -> Iterator[tuple[Step, NotebookNode, str | None, float]]:
-        """Side by side. Yields each in order, with its notebook, what went wrong if anything did, and its seconds."""
+    def _execute(self, steps: list[Step], out: Path | None) -> Generator[Executed, None, None]:
+        """Side by side. They are yielded in order, and closing this ends their kernels."""
         threads = self.spread.threads if self.store.device.type == "cpu" else None
 
-        def execute(step: Step, place: Path, parent: Parent) -> tuple[Step, NotebookNode, str | None, float]:
+        def execute(step: Step, place: Path, parent: Parent) -> Executed:
             started = time.perf_counter()
             place.mkdir(parents=True, exist_ok=True)
             return step, *kernels.execute(step, place, threads, parent), time.perf_counter() - started

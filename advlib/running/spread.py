@@ -2,7 +2,7 @@
 
 import os
 import sys
-from collections.abc import Iterator, Sequence
+from collections.abc import Generator, Iterator, Sequence
 from concurrent.futures.process import BrokenProcessPool
 from dataclasses import dataclass
 from itertools import groupby
@@ -44,8 +44,8 @@ class Spread:
         fitting = psutil.virtual_memory().available // (BYTES_OF_A_PROCESS + COPIES_OF_THE_DATA * largest)
         return max(min(free_cores() // self.threads, fitting), 1)
 
-    def compute(self, todo: Sequence[Node], store: Store, device: str, processes: int) -> Iterator[Node]:
-        """Yield each of the jobs `todo` as it finishes."""
+    def compute(self, todo: Sequence[Node], store: Store, device: str, processes: int) -> Generator[Node, None, None]:
+        """Yield each of the jobs `todo` as it finishes. Closing this ends the workers."""
         if self.is_cluster:
             from advlib.store.cluster import LOST, connect
 
@@ -57,13 +57,13 @@ class Spread:
             yield from self._compute_here(list(nodes), store, device, processes)
 
     def _compute_here(self, todo: list[Node], store: Store, device: str, processes: int) -> Iterator[Node]:
-        gpus = torch.cuda.device_count() if store.device.type == "cuda" and device in ("auto", "cuda") else 0
+        named = (os.environ.get("ADVLIB_DEVICE") or "auto") if device == "auto" else device
+        gpus = torch.cuda.device_count() if store.device.type == "cuda" and named in ("auto", "cuda") else 0
+        device = "auto" if gpus > 1 else str(store.device)  # `local_pool` gives each worker its own "auto"
         while min(processes, len(todo)) > 1:
             try:
                 with local_pool(min(processes, len(todo)), gpus) as pool:
-                    for node in compute(
-                        pool, list(todo), store, "auto" if gpus > 1 else str(store.device), self.threads
-                    ):
+                    for node in compute(pool, list(todo), store, device, self.threads):
                         todo.remove(node)
                         yield node
             except OtherCode:  # only this process has the code
