@@ -8,6 +8,7 @@ from collections.abc import Generator, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import chdir, closing, contextmanager
 from datetime import UTC, datetime
+from importlib import import_module
 from itertools import repeat
 from pathlib import Path
 from typing import Any
@@ -202,7 +203,9 @@ class Batch:
 
         places = [self._folder(step, out).path if step.is_scoreboard else step.source.parent for step in steps]
         with ThreadPoolExecutor(self.processes) as pool, as_parent() as parent:
-            yield from pool.map(execute, steps, places, repeat(parent))
+            executed = pool.map(execute, steps, places, repeat(parent))
+            import_module("advlib.display.notebook_page")  # while the kernels work
+            yield from executed
 
     def _keep(
         self, step: Step, notebook: NotebookNode, failure: str | None, out: Path | None, about: dict[str, str]

@@ -120,7 +120,7 @@ class ResultFolder:
     def _record(
         self, path: Path, notebook: NotebookNode, about: dict[str, str], source: Path
     ) -> tuple[Record, dict[str, bytes]]:
-        from advlib.display.notebook_page import as_page  # slow to import, and a notebook's kernel has no need of it
+        from advlib.display.notebook_page import as_page  # slow to import
 
         items, files = report.reported(notebook), {}
         outputs: list[dict[str, Any]] = []

@@ -23,7 +23,6 @@ from advlib.errors import InputError
 from advlib.experiments import Claim, Grid
 from advlib.experiments.profiles import Profile
 from advlib.experiments.published import paper_name, published_claim, published_estimates, published_table
-from advlib.running.folder import verdicts_for
 from advlib.running.parameters import Changes, Origin, Parameters, reject_misspelt
 from advlib.store import Job, Store, in_order, resolve
 
@@ -181,6 +180,8 @@ class Run:
 
         By default, that is the folder in papermill_runs/ which has these settings.
         """
+        from advlib.running.folder import verdicts_for  # nbformat takes over a second to import
+
         verdicts = verdicts_for(self.profile, folder)
         if verdicts.empty:
             print("There are no verdicts for these settings yet. `advlib run` collects them from the other notebooks.")
