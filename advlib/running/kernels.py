@@ -32,7 +32,7 @@ def execute(step: Step, folder: Path, threads: int | None, parent: Parent) -> tu
             if not CAN_FORK:
                 options |= {"cwd": folder, "env": environment}
                 await super().launch_kernel([sys.executable, *cmd[1:]], **options)
-                parent.at_the_end(self.process.kill)  # type: ignore[attr-defined]
+                parent.at_the_end(self.process.kill)  # type: ignore[union-attr]
                 return self.connection_info
             arguments, origin = cmd[cmd.index("-f") :], replace(parent, environment=environment)
             self.process = ForkedKernel(arguments, folder, threads, origin)  # type: ignore[assignment]
