@@ -12,7 +12,8 @@ from safetensors.torch import load_file, save_file
 from scipy.optimize import minimize_scalar
 from torch import Tensor, nn
 
-from advlib._engine.inference import check_members, ensemble_logits, features, mean_softmax
+from advlib._engine.ensembles import check_members, ensemble_logits, mean_softmax
+from advlib._engine.inference import features
 from advlib._engine.seeds import mix_seeds, seeded, seeded_order
 from advlib.attacks.losses import margin
 from advlib.checks import as_tensor, check_images

@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from scipy.optimize import brentq, minimize_scalar
 from torch import Tensor, nn
 
-from advlib._engine.inference import check_members, ensemble_logits, log_mean_softmax, mean_softmax
+from advlib._engine.ensembles import check_members, ensemble_logits, log_mean_softmax, mean_softmax
 from advlib._engine.seeds import seeded_order
 from advlib.checks import as_tensor, check_images, check_labels, check_whole
 from advlib.data.image_files import ImageFiles

@@ -13,7 +13,7 @@ from advlib.attacks.descent import check_norm, per_image, steepest
 from advlib.attacks.fmn import shrink_norm
 from advlib.attacks.gradient_free import gain_ratio, looks_masked, search_without_gradients
 from advlib.attacks.newton import TUNING, Limits, is_inside
-from advlib.attacks.rivals import LIKELY, SLACK, follow_rivals, rank_rivals
+from advlib.attacks.rivals import LIKELY, follow_rivals, rank_rivals
 from advlib.attacks.saturation import DISAPPOINTING, undo_squashing
 from advlib.attacks.search import Search, run_search
 from advlib.attacks.task import AttackResult, ZeroGradientWarning
@@ -24,7 +24,7 @@ from advlib.units import as_budget, with_interval
 
 # An image that seems within CLOSE times a budget meets its POSSIBLE rivals too.
 CLOSE, POSSIBLE = 1.3, 2.5
-FIRST_HOPE, SECOND_HOPE = 3.0, 1.5  # see `Limits`
+SLACK, FIRST_HOPE, SECOND_HOPE = 0.5, 3.0, 1.5  # see `Limits`
 VERY_CLOSE, LONG = 1.08, 40  # a rival within so many times the budget gets a thorough search of so many steps
 ON_THE_EDGE, LONGEST, RESTARTS = 1.025, 100, 4  # and then several more, since their ends differ by a percent or two
 
@@ -123,7 +123,7 @@ def _break_within(search: Search, radii: Tensor, seed: int) -> Tensor:
     search.offer(search.task.images.addcmul(one_step, per_image(radii[:1])).clamp_(0, 1))
     search.retry(goals(search) > 0, with_gradients)
     ratio = gain_ratio(search, goals(search) > 0, goals(search))
-    search.retry(ratio < DISAPPOINTING, lambda part: undo_squashing(part, goals(part)))
+    search.retry(ratio.nan_to_num(0) < DISAPPOINTING, lambda part: undo_squashing(part, goals(part)))
     masked = looks_masked(ratio, goals(search) > 0)
     search.retry(masked, lambda part: shrink_norm(part, steps=100))  # beyond the budgets, gradients may work again
     search.retry(masked, lambda part: search_without_gradients(part, floor, seed))

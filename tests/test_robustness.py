@@ -105,6 +105,17 @@ def test_logits_that_are_squashed_one_by_one_do_not_lead_it_astray():
     assert not curve.gradient_free.any()
 
 
+@pytest.mark.parametrize("squash", [torch.tanh, lambda z: z.clamp_(-1, 1)])
+def test_logits_that_are_squashed_flat_are_attacked_through_their_linear_layer(squash, monkeypatch):
+    """Both logits start at their ceiling, where a tie goes to class 0 and there is no gradient."""
+    monkeypatch.setattr(gradient_free, "QUERIES", 0)
+    head = nn.Linear(2, 2)
+    head.load_state_dict({"weight": torch.tensor([[-200.0, 0], [0, 10]]), "bias": torch.tensor([130.0, 20])})
+    model = Wrapped(nn.Sequential(nn.Flatten(), head), after=squash)
+    curve = advlib.robust_accuracy(model, torch.full((1, 1, 1, 2), 0.5), eps=[0.08, 0.16])
+    assert curve.table.accuracy.tolist() == [100, 0]  # class 0's logit falls to 1 at 0.145
+
+
 def test_the_search_without_gradients_goes_beyond_half_of_the_pixel_range():
     def brightness(x):
         return nn.functional.pad(rounded(x, 1 / 255).mean((1, 2, 3))[:, None] - 0.6, (1, 0))

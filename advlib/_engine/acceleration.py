@@ -47,17 +47,21 @@ class TunedPath:
 
     The model is compiled once this loop has made, or expects to make, COMPILE_AFTER passes of one image.
     Searches drop finished images. Padding to a power of two, at most `pad_to`, leaves few shapes to compile.
+    With `cpu_too`, a CPU that computes in bfloat16 natively gets the mixed precision, but is still not compiled.
     """
 
     model: nn.Module
     pad_to: int = 0
     passes_expected: int = 0
+    cpu_too: bool = False
     passes_made: int = 0
     sound: dict[Any, bool] = field(default_factory=dict)  # whether each compiled form agrees with the plain one
 
     def __call__(self, call: Call, images: Tensor, *, mixed_precision: bool) -> Tensor:
         if not is_tuned(images.device):
             with explained(images):
+                if self.cpu_too and images.is_cpu and torch.cpu._is_avx512_bf16_supported():
+                    return _in_mixed_precision(call, self.model, images).to(images.dtype)
                 return call(self.model, images)
         count, run = len(images), _in_mixed_precision if mixed_precision else _as_it_is
         self.passes_made += count

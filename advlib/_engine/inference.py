@@ -1,8 +1,7 @@
 """Running anyone's model: in eval mode, in batches, in at least float32, and leaving it as it was."""
 
 import copy
-import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from functools import cached_property
 from itertools import chain
@@ -205,32 +204,6 @@ def prepared(model: nn.Module, images: Tensor, batch_size: int | None = None) ->
         ready = Prepared(given, images, batch_size, snapshot)
         with torch.autocast(ready.device.type, enabled=False):
             yield ready
-
-
-def check_members(members: Sequence[nn.Module], name: str) -> list[nn.Module]:
-    if isinstance(members, nn.Module) and not isinstance(members, nn.ModuleList):
-        raise InputError(f"{name} is a single module; pass a list of models.")
-    members = list(members)
-    if not members:
-        raise InputError(f"{name} is empty; pass at least one model.")
-    return members
-
-
-def log_mean_softmax(member_logits: Sequence[Tensor]) -> Tensor:
-    """The log of an ensemble's output, which is the mean of its members' probabilities."""
-    classes = {each.shape[1] for each in member_logits}
-    if len(classes) > 1:
-        raise InputError(f"The models have {sorted(classes)} classes; use models that were trained for the same task.")
-    return torch.stack([each.log_softmax(1) for each in member_logits]).logsumexp(0) - math.log(len(member_logits))
-
-
-def ensemble_logits(members: Sequence[nn.Module], images: Tensor, batch_size: int | None = None) -> list[Tensor]:
-    """Each member's, in float64 on the CPU."""
-    return [logits(member, images, batch_size=batch_size).cpu().double() for member in members]
-
-
-def mean_softmax(member_logits: Sequence[Tensor], temperature: float = 1) -> Tensor:
-    return log_mean_softmax([each / temperature for each in member_logits]).exp()
 
 
 def logits(model: nn.Module, images: Tensor, *, batch_size: int | None = None) -> Tensor:

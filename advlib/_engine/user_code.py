@@ -11,7 +11,7 @@ from functools import cache
 from pathlib import Path
 from typing import Any
 
-from advlib.errors import InputError
+from advlib.errors import InputError, in_brief
 
 
 @dataclass(frozen=True)
@@ -53,8 +53,7 @@ def blaming(what: str) -> Iterator[None]:
     except InputError:
         raise
     except (Exception, SystemExit) as error:
-        cause = f"{type(error).__name__}: {error}".partition("\n")[0].rstrip(".")
-        raise InputError(f"Could not {what} ({cause}); correct that code.") from error
+        raise InputError(f"Could not {what} ({in_brief(type(error).__name__, error)}); correct that code.") from error
 
 
 def anchored(reference: str, folder: Path) -> str:

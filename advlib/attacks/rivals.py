@@ -8,11 +8,10 @@ from torch import Tensor
 
 from advlib.attacks.descent import DUAL, length, unit_noise
 from advlib.attacks.newton import Limits, confirm, follow_boundary, movable
-from advlib.attacks.search import Search, gap_gradients, rival_gaps
+from advlib.attacks.search import Search, rival_gaps
 
 LIKELY = 1.5  # a rival joins the race if it seems at most this many times as far as the nearest
 STRONG = 3  # rivals, by their logits, that are always measured
-SLACK = 0.5  # see `Limits`
 NOISE = 3  # in a restart's first direction, as a multiple of the gradient
 
 
@@ -47,7 +46,8 @@ def rank_rivals(search: Search, within: float = torch.inf) -> Rivals:
         at_best = gaps[:, strong] / slopes.amax(1)
         rows = (~(at_best > within * (gaps / slopes).amin(1))).nonzero()[:, 0]
         if len(rows):
-            measure(rows, range(strong, count), gap_gradients(task[rows], search.guide, classes[rows, strong:]))
+            _, _, of_the_weak = rival_gaps(task[rows], search.guide, classes[rows, strong:])
+            measure(rows, range(strong, count), of_the_weak)
     distances = (gaps / slopes).nan_to_num(torch.inf, posinf=torch.inf)
     nearest, first = distances.min(1)
     search.clean_gradient = gradients[search.everything, first]

@@ -115,20 +115,19 @@ def run_search(
     return run_attack(solve, model, images, labels, targets=targets, norm=norm, batch_size=batch_size, members=members)
 
 
-def rival_gaps(task: Task, guide: TensorMap) -> tuple[Tensor, Tensor, Iterator[Tensor]]:
-    """Each image's strongest other classes, by how much they trail when clean, and their leads' gradients."""
+def strongest_rivals(logits: Tensor, anchor: Tensor) -> Tensor:
+    """Each image's classes with the highest logits, other than its `anchor`."""
+    return without(logits, anchor).topk(min(RIVALS, logits.shape[1] - 1)).indices
+
+
+def rival_gaps(task: Task, guide: TensorMap, rivals: Tensor | None = None) -> tuple[Tensor, Tensor, Iterator[Tensor]]:
+    """The `rivals`, by default the strongest, by how much they trail when clean, and their leads' gradients."""
     x = task.images.clone().requires_grad_()
     logits = guide(x)
-    rivals = without(logits, task.anchor).topk(min(RIVALS, logits.shape[1] - 1)).indices
+    if rivals is None:
+        rivals = strongest_rivals(logits, task.anchor)
     leads = logits.gather(1, rivals) - pick(logits, task.anchor)[:, None]
     return rivals, -leads.detach(), (task.gradient(lead, x, keep_graph=True) for lead in leads.T)
-
-
-def gap_gradients(task: Task, guide: TensorMap, rivals: Tensor) -> Iterator[Tensor]:
-    """The same gradients, for each column of given `rivals`."""
-    x = task.images.clone().requires_grad_()
-    logits = guide(x)
-    return (task.gradient(pick(logits, each) - pick(logits, task.anchor), x, keep_graph=True) for each in rivals.T)
 
 
 def class_slopes(search: Search) -> Tensor:

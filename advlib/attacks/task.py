@@ -8,7 +8,8 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor, nn
 
-from advlib._engine.inference import Prepared, check_members, log_mean_softmax, prepared
+from advlib._engine.ensembles import check_members, log_mean_softmax
+from advlib._engine.inference import Prepared, prepared
 from advlib._engine.outputs import call_for_logits
 from advlib._engine.seeds import generator
 from advlib.attacks.descent import gradient_of, length

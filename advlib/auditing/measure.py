@@ -11,7 +11,8 @@ import pandas as pd
 import torch
 from torch import Tensor, nn
 
-from advlib._engine.inference import Unchanging, check_members, logits
+from advlib._engine.ensembles import check_members
+from advlib._engine.inference import Unchanging, logits
 from advlib._engine.outputs import same_logits
 from advlib._engine.seeds import mix_seeds
 from advlib.attackability import flags

@@ -21,7 +21,7 @@ from advlib.attacks.losses import margin
 from advlib.attacks.min_perturbation import find_nearest
 from advlib.attacks.search import Search, run_search
 from advlib.attacks.task import AttackResult, ZeroGradientWarning
-from advlib.auditing.export import as_picture, in_bytes
+from advlib.auditing.export import as_picture, round_to_bytes
 from advlib.auditing.results import Sample
 from advlib.data.image_files import ImageFiles
 
@@ -60,7 +60,9 @@ class Searcher:
         self.checks.update(zero_gradient=int((slopes == 0).sum()), gradient_free=int(masked.sum()))
         self._try_crude_attacks(images[found], labels[found], result.distance[found], first + found)
 
-        rounded, stretches = in_bytes(self.model, images[found], result.images[found], labels[found], self.batch_size)
+        rounded, stretches = round_to_bytes(
+            self.model, images[found], result.images[found], labels[found], self.batch_size
+        )
         self.checks.update(lost_by_rounding=int((stretches != 1).sum()), lost_in_bytes=int(stretches.isnan().sum()))
         for index in result.distance[found].argsort()[:GALLERY].tolist():
             row, survives = int(found[index]), bool(stretches[index] == 1)

@@ -110,10 +110,8 @@ def read_split(name: str, split: str, root: str | Path | None = None) -> Split:
 
 
 def check_dataset(name: str) -> None:
-    names = [
-        "digits",
-        *SOURCES,
-    ]  # not DATASETS: a key leaves out the other entries of SOURCES, but would hold that list
+    # Not DATASETS: a key leaves out the other entries of SOURCES, but would hold that list.
+    names = ["digits", *SOURCES]
     if name not in names:
         raise unknown("data set", name, names)
 

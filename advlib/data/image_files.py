@@ -1,4 +1,4 @@
-"""Users' own images: a folder of class folders, or an .npz file."""
+"""Users' image files: finding them in a folder, and decoding them as they are needed."""
 
 import re
 import warnings

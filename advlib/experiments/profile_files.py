@@ -1,6 +1,7 @@
 """Reading profiles: YAML files that can extend one another, and KEY=VALUE changes on top."""
 
 from collections.abc import Iterable, Mapping
+from contextlib import suppress
 from functools import reduce
 from pathlib import Path
 from typing import Any
@@ -12,9 +13,12 @@ from advlib.experiments.profile_paths import with_paths_from
 from advlib.experiments.profile_yaml import MAX_BYTES, MAX_DEPTH, parse_yaml
 from advlib.experiments.profiles import Profile
 from advlib.models import ARCHITECTURES
-from advlib.settings import as_list, surviving
+from advlib.models.own import ModelName
+from advlib.settings import as_list, as_number, surviving
 
 PAPERS = ["a", "b", "both", "either"]
+FINE_TUNING_RATE = 0.01
+RATES = {"training": ["learning_rate"], "relabelling": ["rand_learning_rate", "det_learning_rate"]}
 
 Layer = dict[str, Any]
 
@@ -77,10 +81,12 @@ def _merge(base: Layer, layer: Layer) -> Layer:
     if _names_own_network(layer) and isinstance(base.get("training"), dict):
         # An inherited Muon would rescale pretrained filters, and needs convolutions with BatchNorm.
         base = base | {"training": base["training"] | {"muon_rate": 0}}
+    if _fine_tunes(layer):
+        base = _with_gentle_rates(base)
     merged = surviving(base, layer)
     for name, value in layer.items():
-        is_mapping = isinstance(value, dict) and isinstance(base.get(name), dict)
-        merged[name] = _merge(base[name], value) if is_mapping else value
+        is_mapping = isinstance(value, dict) and isinstance(base.get(name, {}), dict)
+        merged[name] = _merge(base.get(name, {}), value) if is_mapping else value
     changes, exceptions = layer.get("training"), base.get("training_of")
     if isinstance(changes, dict) and isinstance(exceptions, dict):
         kept = {name: _not_changed(own, changes) for name, own in exceptions.items()}
@@ -92,6 +98,21 @@ def _merge(base: Layer, layer: Layer) -> Layer:
 def _names_own_network(layer: Layer) -> bool:
     names = [name for key in ("architecture", "seen", "target") for name in as_list(layer.get(key) or [])]
     return any(str(name) not in ARCHITECTURES for name in names)
+
+
+def _fine_tunes(layer: Layer) -> bool:
+    return isinstance(layer.get("architecture"), str) and ModelName.parse(layer["architecture"]).is_on_a_hub
+
+
+def _with_gentle_rates(settings: Layer) -> Layer:
+    """Paper A's inherited rates are for training from scratch, and would wipe out what a hub model has learnt."""
+    gentle = dict(settings)
+    for group, names in RATES.items():
+        inherited = settings.get(group, {})
+        with suppress(AttributeError, TypeError, ValueError):  # a mistake is named when the profile is validated
+            rates = {name: min(as_number(inherited.get(name, FINE_TUNING_RATE)), FINE_TUNING_RATE) for name in names}
+            gentle[group] = inherited | rates
+    return gentle
 
 
 def _not_changed(settings: Any, changes: Layer) -> Any:

@@ -18,8 +18,8 @@ from advlib.experiments.jobs import (
     Scores,
     Threshold,
 )
-from advlib.experiments.jobs.common import Part
 from advlib.experiments.jobs.detection import Method
+from advlib.experiments.jobs.images import Part
 from advlib.experiments.profiles import Profile
 from advlib.experiments.setups import Setup
 from advlib.models.own import ModelName

@@ -15,12 +15,12 @@ from advlib.experiments.jobs import (
     Network,
     OwnImages,
 )
-from advlib.experiments.jobs.common import Part, split_of
 from advlib.experiments.jobs.costs import Shape
+from advlib.experiments.jobs.images import Part, split_of
 from advlib.experiments.jobs.own import CHECKED_IMAGES, content_digest, open_for
 from advlib.experiments.profiles import Profile
 from advlib.models import ARCHITECTURES
-from advlib.models.own import ModelName, is_on_a_hub
+from advlib.models.own import ModelName
 from advlib.training import Recipe
 
 
@@ -40,7 +40,7 @@ def _resizing_model(profile: Profile) -> str | None:
     a, b = profile.a, profile.b
     texts = [text for group in a.networks.values() for text in group] or [a.architecture or ""]
     names = map(ModelName.parse, [*texts, *b.seen, b.target])
-    return next((name.design for name in names if not name.is_factory and is_on_a_hub(name.design)), None)
+    return next((name.design for name in names if name.is_on_a_hub), None)
 
 
 class Setup:

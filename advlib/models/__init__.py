@@ -11,7 +11,7 @@ from advlib._engine.devices import pick_device
 from advlib._engine.outputs import WithFeatures
 from advlib._engine.seeds import seeded
 from advlib.errors import unknown
-from advlib.models import full_size, small
+from advlib.models import full_size, medium, small
 
 # Each builder takes the number of input channels and returns a body and the number of its output channels.
 ARCHITECTURES: dict[str, Callable[[int], tuple[nn.Module, int]]] = {
@@ -24,6 +24,7 @@ ARCHITECTURES: dict[str, Callable[[int], tuple[nn.Module, int]]] = {
         f"whitened_{design.__name__}": partial(small.whitened, design=design, width=width)
         for design, width in ((small.plain, 32), (small.pooled, 48), (small.residual, 32), (small.separable, 48))
     },
+    **{f"medium_{each.__name__}": each for each in (medium.pooled, medium.residual, medium.dense, medium.inverted)},
     "toy": small.toy,
     "resnet18": partial(full_size.resnet, depth=18),
     "resnet50": partial(full_size.resnet, depth=50),

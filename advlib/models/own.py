@@ -44,6 +44,10 @@ class ModelName(NamedTuple):
         return bool(self.weights) or not (self.is_factory or self.design in ARCHITECTURES)
 
     @property
+    def is_on_a_hub(self) -> bool:
+        return not self.is_factory and is_on_a_hub(self.design)
+
+    @property
     def short(self) -> str:
         return self.design.rpartition(":")[2] if self.is_factory else Path(self.design).name
 

@@ -1,10 +1,9 @@
 """`advlib run`: compute the notebooks' jobs, execute the notebooks with papermill, and collect what they report."""
 
 import os
-import statistics
 import sys
 import time
-from collections.abc import Generator, Iterable, Iterator, Sequence
+from collections.abc import Generator, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import chdir, closing, contextmanager
 from datetime import UTC, datetime
@@ -15,11 +14,11 @@ from typing import Any
 
 from nbformat import NotebookNode
 
-from advlib._engine.progress import progress
 from advlib.errors import InputError
 from advlib.experiments.profiles import Profile
 from advlib.running import kernels, report
 from advlib.running.folder import ResultFolder, choose_folder, failure_of
+from advlib.running.outlook import follow, list_jobs, outlook
 from advlib.running.processes import Parent, as_parent
 from advlib.running.spread import Spread
 from advlib.running.steps import Step, plan_steps
@@ -27,9 +26,6 @@ from advlib.store import Node, Store, in_order, resolve
 from advlib.store.fingerprint import is_installed
 from advlib.store.syntax import PACKAGE
 from advlib.store.workers import naming_users_errors, on_threads
-from advlib.units import duration, in_bytes
-
-QUIET_SECONDS = 60  # between lines of progress in a log file
 
 Executed = tuple[Step, NotebookNode, str | None, float]  # with what went wrong if anything did, and the seconds
 
@@ -88,32 +84,16 @@ class Batch:
         return todo
 
     def _outlook(self, todo: Sequence[Node]) -> str:
-        costs = [node.job.estimate_cost(self.store.device) for node in todo]
-        known = [cost for cost in costs if cost]
-        seconds, size = sum(cost.seconds for cost in known), sum(cost.bytes for cost in known)
-        sharing = 1 if self.spread.is_cluster else min(self.processes, len(todo))
-        where = f"{self.store.device} with {sharing} processes" if sharing > 1 else self.store.device
-        needed = f"about {duration(seconds / max(sharing, 1))} on {where}, and {in_bytes(size)} of disk"
-        if len(known) < len(costs):
-            needed += f", without {len(costs) - len(known)} of unknown cost"
-        return f"{len(todo)} of {len(self.nodes)} jobs to do: {needed}."
+        return outlook(todo, len(self.nodes), self.store.device, 1 if self.spread.is_cluster else self.processes)
 
     def dry_run(self) -> None:
         with on_threads(self.spread.threads, self.store.device):
-            self._list(self._todo())
-
-    def _list(self, todo: Sequence[Node]) -> None:
-        for node in self.nodes:
-            state = "cached"
-            if node.key not in self.store.digests:
-                cost = node.job.estimate_cost(self.store.device)
-                state = f"{duration(cost.seconds)} {in_bytes(cost.bytes):>7}" if cost else "unknown"
-            print(f"{state:>16}  {type(node.job).__name__:15}  {node.job.in_words()}")
-        for name in dict.fromkeys(
-            step.source.stem for step in self.steps if step.jobs is None and not step.is_scoreboard
-        ):
-            print(f"Not listed: the work of {name}, which has no cell tagged jobs before it computes.")
-        print(self._outlook(todo))
+            todo = self._todo()
+            list_jobs(self.nodes, self.store)
+            unlisted = [step.source.stem for step in self.steps if step.jobs is None and not step.is_scoreboard]
+            for name in dict.fromkeys(unlisted):
+                print(f"Not listed: the work of {name}, which has no cell tagged jobs before it computes.")
+            print(self._outlook(todo))
 
     def run(self, out: Path | None) -> None:
         for node in self.nodes:
@@ -127,7 +107,7 @@ class Batch:
                 print(self._outlook(todo), flush=True)
                 finished = self.spread.compute(todo, self.store, self.device_name, self.processes)
                 with closing(finished):
-                    self._follow(todo, finished)
+                    follow(todo, finished, self.store.device)
 
         folders: dict[Path, ResultFolder] = {}
         for steps in self._rounds():
@@ -165,22 +145,6 @@ class Batch:
                 raise InputError(f"The result would replace the notebook {step.source}; choose another --out.")
         for step in settled or self.steps:
             self._folder(step, out).path.mkdir(parents=True, exist_ok=True)
-
-    def _follow(self, todo: Sequence[Node], finished: Iterable[Node]) -> None:
-        """A bar in a terminal and a line a minute elsewhere, with the jobs weighed by their estimates."""
-        costs = {node: node.job.estimate_cost(self.store.device) for node in todo}
-        typical = statistics.fmean([cost.seconds for cost in costs.values() if cost] or [1])
-        weights = {node: max(cost.seconds if cost else typical, 1e-3) for node, cost in costs.items()}
-        total, done, started = sum(weights.values()), 0.0, time.monotonic()
-        spoke, style = started, "{l_bar}{bar}| {elapsed}, {remaining} left{postfix}"
-        with progress(None, "jobs", total=total, bar_format=style) as bar:
-            for count, node in enumerate(finished, 1):
-                done, now = done + weights[node], time.monotonic()
-                bar.set_postfix_str(f"{count} of {len(todo)}", refresh=False)
-                bar.update(min(weights[node], total - bar.n))
-                if bar.disable and now - spoke > QUIET_SECONDS:
-                    spoke, left = now, (now - started) * (total - done) / done
-                    print(f"{count} of {len(todo)} jobs done; about {duration(left)} left.", flush=True)
 
     def _rounds(self) -> list[list[Step]]:
         """Notebooks that declare their jobs only read the store, so they share a round. Any other has its own."""

@@ -73,7 +73,7 @@ def _parser() -> argparse.ArgumentParser:
     add(
         "--profile",
         metavar="NAME|FILE",
-        help="demo, laptop, pretrained, gpu, paper, or a YAML file (default: the notebook's)",
+        help="demo, laptop, overnight, pretrained, gpu, paper, or a YAML file (default: the notebook's)",
     )
     add("--set", action="append", default=[], metavar="KEY=VALUE", help="change a setting, such as seed=1")
     add("--out", type=Path, metavar="DIR", help="default: papermill_runs/<profile>, or <profile>-2 for other settings")

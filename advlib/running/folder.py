@@ -12,16 +12,14 @@ from pathlib import Path
 from typing import Any
 
 import nbformat
-import pandas as pd
 import yaml
 from filelock import FileLock
 from nbformat import NotebookNode
 
 from advlib.errors import InputError
-from advlib.experiments.profiles import Profile
-from advlib.experiments.project import numbered, root_of
+from advlib.experiments.project import numbered
 from advlib.running import report
-from advlib.running.parameters import Origin, comparable
+from advlib.running.parameters import Origin
 from advlib.running.report import Record
 
 RUNS = "papermill_runs"  # where folders go by default
@@ -229,25 +227,3 @@ def choose_folder(out: Path | None, name: str, origin: Origin | None, notebooks:
         return folder
     folders = map(ResultFolder, numbered(Path(RUNS, name).absolute()))
     return next(folder for folder in folders if not folder.objection(origin, notebooks))
-
-
-def verdicts_for(profile: Profile, path: str | Path | None) -> pd.DataFrame:
-    """Those for the profile, from the folder `path` or else the newest in papermill_runs/ with its settings."""
-    if path is None:
-        manifests = (root_of(Path.cwd()) / RUNS).glob(f"*/{MANIFEST}")
-        paths = [manifest.parent for manifest in sorted(manifests, key=lambda each: -each.stat().st_mtime)]
-    else:
-        paths = [Path(path).expanduser()]
-        if not paths[0].is_dir():
-            raise InputError(f"There is no folder {path}; give one that advlib run wrote.")
-    wanted = comparable(profile.model_dump(mode="json"))
-    for folder in map(ResultFolder, paths):
-        if folder.settings and folder.settings.get(profile.dataset_name) == wanted:
-            return report.verdicts(
-                [each for each in folder.records.values() if each["dataset"] == profile.dataset_name]
-            )
-        if folder.settings and path is not None:
-            raise InputError(
-                f"{path} {folder.objection(Origin('', [], {profile.dataset_name: wanted}), [])}; use the same."
-            )
-    return report.verdicts([])

@@ -180,7 +180,7 @@ class Run:
 
         By default, that is the folder in papermill_runs/ which has these settings.
         """
-        from advlib.running.folder import verdicts_for  # nbformat takes over a second to import
+        from advlib.running.scoreboard import verdicts_for  # nbformat takes over a second to import
 
         verdicts = verdicts_for(self.profile, folder)
         if verdicts.empty:
@@ -188,4 +188,16 @@ class Run:
         else:
             html = render("claims.html", claims=verdicts.to_dict("records"))
             display({"text/html": html, "text/plain": f"{len(verdicts)} verdicts"}, raw=True)
+        return verdicts
+
+    def compare(self, folders: Sequence[str | Path], own: pd.DataFrame | None = None) -> pd.DataFrame:
+        """Show the verdicts of the runs in these `folders` side by side, after this run's `own` from `scoreboard`.
+
+        A folder is a path, or a name within papermill_runs/ such as "results/laptop". The table that is returned has a
+        row for each claim, run and data set.
+        """
+        from advlib.running.scoreboard import side_by_side, verdicts_of_runs
+
+        verdicts = verdicts_of_runs([folders] if isinstance(folders, str | Path) else folders, own)
+        display({"text/html": side_by_side(verdicts), "text/plain": f"{len(verdicts)} verdicts"}, raw=True)
         return verdicts

@@ -115,9 +115,8 @@ def shared_files(records: Sequence[Record], tables: Container[str]) -> dict[str,
             shown = table if len(parts) > 1 else _table_of(parts[0], with_dataset=False)
             files[parts[0]["export"]] = as_latex(readable(shown), caption).encode()
     claims = verdicts(records)
-    safe_claims = spreadsheet_safe(claims).assign(
-        measured=claims.measured
-    )  # advlib's own numbers, which may be negative
+    # The measurements are advlib's own numbers, which may be negative.
+    safe_claims = spreadsheet_safe(claims).assign(measured=claims.measured)
     files["claims.csv"] = (BOM + safe_claims.to_csv(index=False)).encode()
     files["index.html"] = index_page(_in_order(records)).encode()
     return files

@@ -74,8 +74,9 @@ def run_epochs(
         state[name].copy_(tensor)
 
     finite = [tensor for tensor in state.values() if tensor.isfinite().all()]  # a mask may hold infinities
-    tuned = TunedPath(model, passes_expected=recipe.epochs * len(inputs))
-    forward = partial(tuned, call_for_logits, mixed_precision=recipe.mixed_precision)
+    cpu_too = recipe.mixed_precision == "cpu too"
+    tuned = TunedPath(model, passes_expected=recipe.epochs * len(inputs), cpu_too=cpu_too)
+    forward = partial(tuned, call_for_logits, mixed_precision=bool(recipe.mixed_precision))
 
     def loss(images: Tensor, truth: Tensor) -> Tensor:
         if recipe.loss is None:

@@ -48,7 +48,7 @@ class Recipe(Settings):
         label_smoothing: The share of each label that is spread over all classes.
         loss: In place of cross-entropy, `loss(model, images, labels)`, as a function or as file.py:function.
         freeze_batchnorm: Whether BatchNorm keeps the statistics that it has, for fine-tuning.
-        mixed_precision: Whether a GPU trains in bfloat16. A CPU trains in float32.
+        mixed_precision: Whether a GPU trains in bfloat16. With "cpu too", so does a CPU that has instructions for it.
     """
 
     epochs: Count = 10
@@ -66,7 +66,7 @@ class Recipe(Settings):
     label_smoothing: Proportion = 0
     loss: Function | None = None
     freeze_batchnorm: bool = False
-    mixed_precision: bool = True
+    mixed_precision: bool | Literal["cpu too"] = True
 
     @model_validator(mode="after")
     def _nothing_ignored(self) -> Self:

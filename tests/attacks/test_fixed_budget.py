@@ -7,7 +7,7 @@ from helpers import Wrapped, grey_images, linear, linear_distance
 
 import advlib
 from advlib import InputError
-from advlib._engine.inference import ensemble_logits, log_mean_softmax, mean_softmax
+from advlib._engine.ensembles import ensemble_logits, log_mean_softmax, mean_softmax
 from advlib._engine.seeds import generator
 from advlib.attacks.descent import length, unit_noise
 from advlib.attacks.losses import ensemble_adjusted, log_odds_against

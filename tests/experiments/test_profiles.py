@@ -106,6 +106,27 @@ def test_a_network_of_the_users_does_not_inherit_muon(tmp_path):
     )
 
 
+@pytest.mark.parametrize(
+    ("changes", "rates"),
+    [
+        (["a.architecture=timm/resnet18.a1_in1k"], (0.01, 0.01, 0.01)),
+        (["a.training.learning_rate=3e-3", "a.architecture=timm/resnet18.a1_in1k"], (0.003, 0.01, 0.01)),
+        (["a={architecture: timm/resnet18.a1_in1k, training.learning_rate: 0.2}"], (0.2, 0.01, 0.01)),
+        (["a.architecture=microsoft/resnet-50", "a.relabelling.det_learning_rate=0.2"], (0.01, 0.01, 0.2)),
+        (["a.architecture=resnet18"], (0.15, 0.15, 0.15)),
+    ],
+)
+def test_a_hub_model_inherits_no_rate_for_training_from_scratch(changes, rates):
+    a = load(*changes, profile="laptop").a
+    assert (a.training.learning_rate, a.relabelling.rand_learning_rate, a.relabelling.det_learning_rate) == rates
+
+
+def test_a_hub_model_is_fine_tuned_gently_in_a_profile_that_extends_nothing():
+    b = {"seen": "tiny_plain", "target": "tiny_pooled", "active": {"fractions": 0.5}}
+    (profile,) = load_profiles({"dataset": "digits", "a": {"architecture": "timm/resnet18.a1_in1k"}, "b": b})
+    assert (profile.a.training.learning_rate, profile.b.training.learning_rate) == (0.01, 0.1)
+
+
 def test_the_paper_profile_follows_the_data_set():
     cifar, svhn = load_profiles("paper", [], "a")
     assert (cifar.a.architecture, cifar.a.training.epochs, cifar.a.sam_radius) == ("resnet50", 200, 0.3)

@@ -14,7 +14,7 @@ import pytest
 import torch
 from helpers import PARAMETERS, START, TINY, write_notebook
 
-from advlib.experiments.jobs import Images, common
+from advlib.experiments.jobs import Images, images
 from advlib.running import kernels, processes, spread
 from advlib.running.cli import main
 from advlib.running.steps import plan_steps
@@ -149,9 +149,9 @@ def test_a_job_that_exits_is_a_failure(workers, capsys):
 
 
 def test_jobs_of_a_notebook_that_patches_advlib_are_computed_with_the_patch(monkeypatch):
-    monkeypatch.setattr(common, "rows_of", common.rows_of)  # to be put back
-    patch = "from advlib.experiments.jobs import common\ncommon.rows_of = lambda part, count, limit: range(3)"
-    jobs = "sets = [common.Images('digits', part) for part in ('train', 'test')]"
+    monkeypatch.setattr(images, "rows_of", images.rows_of)  # to be put back
+    patch = "from advlib.experiments.jobs import images\nimages.rows_of = lambda part, count, limit: range(3)"
+    jobs = "sets = [images.Images('digits', part) for part in ('train', 'test')]"
     path = write_notebook(
         Path("p.ipynb"),
         START.partition("(")[0] + "()",

@@ -262,7 +262,7 @@ def edited(tmp_path):
     ("edit", "changed"),
     [
         (("training/recipe.py", "Positive = 0.1", "Positive = 0.2"), TRAINED - {"explicit"}),
-        (("experiments/jobs/composition.py", '"eps": scale * self.eps', '"eps": scale * self.eps / 2'), {"attack"}),
+        (("experiments/jobs/attack.py", '"eps": scale * self.eps', '"eps": scale * self.eps / 2'), {"attack"}),
         (("attacks/bracket.py", "TOLERANCE = 0.004", "TOLERANCE = 0.04"), {"distances"}),
         (("attacks/descent.py", "gradient.sign()", "-gradient.sign()"), TRAINED),
         (("models/small.py", "nn.MaxPool2d", "nn.AvgPool2d"), {"wide"}),
@@ -288,9 +288,9 @@ def test_a_file_edited_under_a_running_kernel_never_lends_its_key_to_the_old_cod
     """The kernel still runs a halved budget, although the file is back to what was released."""
     undo = """
     import pathlib
-    file = pathlib.Path("advlib/experiments/jobs/composition.py")
+    file = pathlib.Path("advlib/experiments/jobs/attack.py")
     file.write_text(file.read_text().replace("self.eps / 2", "self.eps"))
     show()
     """
-    edit = "experiments/jobs/composition.py", '"eps": scale * self.eps', '"eps": scale * self.eps / 2'
+    edit = "experiments/jobs/attack.py", '"eps": scale * self.eps', '"eps": scale * self.eps / 2'
     assert edited(edit, then=undo) == {"attack"}

@@ -61,6 +61,22 @@ def test_training_repeats_and_resumes_bit_for_bit(digits, architecture, muon_rat
     assert torch.equal(torch.get_rng_state(), before)
 
 
+@pytest.mark.parametrize(
+    ("setting", "is_native", "dtype"),
+    [("cpu too", True, torch.bfloat16), ("cpu too", False, torch.float32), (True, True, torch.float32)],
+)
+def test_a_cpu_trains_in_bfloat16_only_if_asked_and_able(setting, is_native, dtype, monkeypatch):
+    monkeypatch.setattr(torch.cpu, "_is_avx512_bf16_supported", lambda: is_native)
+    model, seen = advlib.build_model("medium_residual", device="cpu"), {}
+    for name in ("body.0", "head"):
+        model.get_submodule(name).register_forward_hook(lambda _, __, y, name=name: seen.update({name: y.dtype}))
+    images = grey_images(4).repeat(1, 1, 2, 2)
+    advlib.train(model, images, torch.arange(4), epochs=1, muon_rate=0.1, mixed_precision=setting)
+    assert seen == {"body.0": torch.float32, "head": dtype}
+    assert {weight.dtype for weight in model.parameters()} == {torch.float32}
+    assert not model.body[0][0].bias.any()  # it is frozen
+
+
 def test_divergence_stops_training_and_gives_the_weights_back(digits):
     model = tiny()
     with pytest.raises(InputError, match="NaN in epoch 1"):

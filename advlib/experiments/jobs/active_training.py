@@ -13,9 +13,10 @@ from advlib._engine.seeds import seeded_order
 from advlib.attacks.fixed_budget import pgd
 from advlib.detectors import calibration_split
 from advlib.errors import InputError
-from advlib.experiments.jobs.common import Data, Network, Predictions, Table, passes
+from advlib.experiments.jobs.common import Data, Network, Table, passes
 from advlib.experiments.jobs.costs import GRADIENT, TRIFLE, Shape
 from advlib.experiments.jobs.detection import FitDetector
+from advlib.experiments.jobs.networks import Predictions
 from advlib.intervals import bootstrap
 from advlib.settings import Budget, Count, Proportion
 from advlib.store import Cost, Job, Result, Work

@@ -7,7 +7,7 @@ import pandas as pd
 import torch
 from pydantic import Field
 
-from advlib._engine.inference import ensemble_logits, mean_softmax
+from advlib._engine.ensembles import ensemble_logits, mean_softmax
 from advlib._engine.seeds import generator, mix_seeds
 from advlib.attacks.descent import length, per_image, steepest
 from advlib.experiments.jobs.common import Table, passes

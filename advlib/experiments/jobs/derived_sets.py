@@ -8,8 +8,8 @@ from advlib._engine.inference import features
 from advlib.attacks.descent import length
 from advlib.attacks.feature_matching import match_features
 from advlib.attacks.task import random_other_classes
+from advlib.experiments.jobs.attack import Attack, check_has_images, check_targeted
 from advlib.experiments.jobs.common import Data, Network, Table, passes
-from advlib.experiments.jobs.composition import Attack, check_has_images, check_targeted
 from advlib.experiments.jobs.costs import GRADIENT, TRIFLE, Shape
 from advlib.settings import Count, NonNegative
 from advlib.store import Cost, Result, Work

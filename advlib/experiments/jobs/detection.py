@@ -7,7 +7,7 @@ from typing import Annotated, Any, ClassVar, Literal
 import torch
 from pydantic import BeforeValidator, Field
 
-from advlib._engine.inference import ensemble_logits, mean_softmax
+from advlib._engine.ensembles import ensemble_logits, mean_softmax
 from advlib._engine.seeds import mix_seeds
 from advlib._engine.user_code import accepted
 from advlib.attackability import flags, quantile_threshold

@@ -16,8 +16,10 @@ from advlib.attacks.descent import length
 from advlib.attacks.foreign import foreign_images
 from advlib.data.own import OwnDataset, open_dataset
 from advlib.errors import InputError
-from advlib.experiments.jobs.common import Data, Fit, Network, Part, Table, rows_of, split_of
+from advlib.experiments.jobs.common import Data, Network, Table
 from advlib.experiments.jobs.costs import TRIFLE, Shape
+from advlib.experiments.jobs.images import Part, rows_of, split_of
+from advlib.experiments.jobs.networks import Fit
 from advlib.models.loading import Loaded, load_model
 from advlib.models.own import (
     Design,
@@ -55,8 +57,7 @@ class OwnImages(Data):
     """As `Images`, with a `part` and a `limit`, from the folder or .npz file at `path`. `setup.images` makes it.
 
     Image files are converted to `side` and `channels`, or as the hub model `resized_for` would have them.
-    `content` is a digest of that split's images and
-    labels, and `whole` is its size.
+    `content` is a digest of that split's images and labels, and `whole` is its size.
     """
 
     path: Path

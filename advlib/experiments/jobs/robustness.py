@@ -1,13 +1,14 @@
 """Accuracy under the strongest attack, as a job."""
 
 from dataclasses import dataclass
+from typing import ClassVar
 
 import torch
 
 from advlib._engine.seeds import mix_seeds
 from advlib.checks import check_sizes
+from advlib.experiments.jobs.attack import Norm
 from advlib.experiments.jobs.common import Data, Network, Table, passes
-from advlib.experiments.jobs.composition import Norm
 from advlib.experiments.jobs.costs import GRADIENT, SEARCH_GRADIENTS
 from advlib.robustness import robust_accuracy
 from advlib.settings import NonNegative
@@ -27,6 +28,7 @@ class Robustness(Table):
     eps: NonNegative
     norm: Norm
     seed: int
+    version: ClassVar[int] = 2
 
     def __post_init__(self) -> None:
         super().__post_init__()
