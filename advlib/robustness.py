@@ -13,7 +13,7 @@ from advlib.attacks.descent import check_norm, per_image, steepest
 from advlib.attacks.fmn import shrink_norm
 from advlib.attacks.gradient_free import gain_ratio, looks_masked, search_without_gradients
 from advlib.attacks.newton import TUNING, Limits, is_inside
-from advlib.attacks.rivals import LIKELY, follow_rivals, rank_rivals
+from advlib.attacks.rivals import follow_rivals, rank_rivals
 from advlib.attacks.saturation import DISAPPOINTING, undo_squashing
 from advlib.attacks.search import Search, run_search
 from advlib.attacks.task import AttackResult, ZeroGradientWarning
@@ -22,8 +22,8 @@ from advlib.errors import InputError
 from advlib.intervals import percent
 from advlib.units import as_budget, with_interval
 
-# An image that seems within CLOSE times a budget meets its POSSIBLE rivals too.
-CLOSE, POSSIBLE = 1.3, 2.5
+LIKELY, POSSIBLE = 1.5, 2.5  # rivals that seem at most so many times as far as the nearest
+CLOSE = 1.3  # a possible rival is met too, if it or the best so far seems within so many times the budget
 SLACK, FIRST_HOPE, SECOND_HOPE = 0.5, 3.0, 1.5  # see `Limits`
 VERY_CLOSE, LONG = 1.08, 40  # a rival within so many times the budget gets a thorough search of so many steps
 ON_THE_EDGE, LONGEST, RESTARTS = 1.025, 100, 4  # and then several more, since their ends differ by a percent or two
@@ -109,7 +109,7 @@ def _break_within(search: Search, radii: Tensor, seed: int) -> Tensor:
 
         nearest = rivals.reach.amin(1, keepdim=True)
         runners_up = (rivals.remoteness <= POSSIBLE) & (rivals.reach > nearest)
-        is_close = nearest <= CLOSE * goals(part)[:, None]
+        is_close = nearest.minimum(rivals.distances) <= CLOSE * goals(part)[:, None]
         follow_rivals(part, rivals, is_close & runners_up, Limits(steps, goals(part), floor, hope=SECOND_HOPE))
 
         is_close = rivals.reach <= VERY_CLOSE * goals(part)[:, None]

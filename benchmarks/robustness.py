@@ -50,21 +50,38 @@ def in_turn(
         yield {"attack": name, "seconds": total, "survivors": len(images)}
 
 
+def last_images(count: int) -> tuple[Tensor, Tensor]:
+    images, labels = advlib.load_dataset("cifar10", "test")
+    return images[-count:].to(DEVICE), labels[-count:].to(DEVICE)
+
+
+def robust_accuracy(model: nn.Module, eps: float, norm: str) -> dict[str, Attack]:
+    advlib.robust_accuracy(model, *last_images(2), eps=eps, norm=norm)  # for its imports
+    return {"advlib": lambda x, y: advlib.robust_accuracy(model, x, y, eps=eps, norm=norm).result.images}
+
+
 def compare(name: str, norm: str, count: int, whole: bool) -> pd.DataFrame:
     """The budget is the median distance of the last 32 images, so about half of those that are right survive."""
-    model = network(name)
-    images, labels = (each[-count:].to(DEVICE) for each in advlib.load_dataset("cifar10", "test"))
+    model, (images, labels) = network(name), last_images(count)
     eps = advlib.min_perturbation(model, images[-32:], norm=norm).distance.quantile(0.5).item()
-    ours = {"advlib": lambda x, y: advlib.robust_accuracy(model, x, y, eps=eps, norm=norm).result.images}
     pgd = {"PGD-100": lambda x, y: advlib.pgd(model, x, y, eps=eps, norm=norm).images}
-    ours["advlib"](images[:2], labels[:2])  # for its imports
-    contenders = [ours, pgd, auto_attack(model, eps, norm, whole)]
+    contenders = [robust_accuracy(model, eps, norm), pgd, auto_attack(model, eps, norm, whole)]
     rows = [row for stages in contenders for row in in_turn(stages, model, images, labels, eps, norm)]
     return pd.DataFrame({"network": name, "norm": norm, "images": count, "eps": eps} | row for row in rows)
 
 
+def ours_again(name: str, norm: str) -> Iterator[pd.DataFrame]:
+    """Each recorded run with advlib's row measured anew, at the same budget. The peers take 30 times as long."""
+    table = pd.read_csv(RESULTS / "robustness.csv")
+    for count, rows in table[(table.network == name) & (table.norm == norm)].groupby("images"):
+        model, eps = network(name), rows.eps.iloc[0]
+        (row,) = in_turn(robust_accuracy(model, eps, norm), model, *last_images(count), eps, norm)
+        rows.loc[rows.attack == "advlib", ["seconds", "survivors"]] = row["seconds"], row["survivors"]
+        yield rows
+
+
 def against_nine(name: str, norm: str, count: int) -> pd.DataFrame:
-    model, images = network(name), advlib.load_dataset("cifar10", "test")[0][-count:].to(DEVICE)
+    model, images = network(name), last_images(count)[0]
     answers = advlib.logits(model, images).argmax(1)
     nearest = partial(advlib.min_perturbation, model, images, answers, norm=norm)
     best = torch.stack([nearest(targets=(answers + step) % CLASSES).distance for step in range(1, CLASSES)]).amin(0)
@@ -109,10 +126,14 @@ if __name__ == "__main__":
     parser.add_argument("--images", type=int, default=1000, help="for robust_accuracy, or 0")
     parser.add_argument("--nearest", type=int, default=200, help="images for min_perturbation, or 0")
     parser.add_argument("--whole", action="store_true", help="run AutoAttack's FAB-T and Square too")
+    parser.add_argument("--ours-again", action="store_true", help="keep the recorded budgets and the peers' rows")
     arguments = parser.parse_args()
     for name in arguments.networks:
         for norm in arguments.norms:
-            if arguments.images:
+            if arguments.ours_again:
+                for rows in ours_again(name, norm):
+                    add_rows("robustness", rows)
+            elif arguments.images:
                 add_rows("robustness", compare(name, norm, arguments.images, arguments.whole))
             if arguments.nearest:
                 add_rows("nearest", against_nine(name, norm, arguments.nearest))

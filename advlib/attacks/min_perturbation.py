@@ -1,5 +1,7 @@
 """The smallest budget at which an attack succeeds, for each image (paper B, Eq 5)."""
 
+from typing import NamedTuple
+
 import torch
 from torch import Tensor, nn
 
@@ -8,16 +10,26 @@ from advlib.attacks.descent import DUAL, check_norm, largest_distance, length, s
 from advlib.attacks.fixed_budget import TRAVEL, within_budget
 from advlib.attacks.fmn import shrink_norm
 from advlib.attacks.newton import TUNING, Limits, confirm, follow_boundary
-from advlib.attacks.rivals import LIKELY, follow_rivals, rank_rivals
+from advlib.attacks.rivals import follow_rivals, rank_rivals
 from advlib.attacks.search import Search, run_search
 from advlib.attacks.task import AttackResult
 from advlib.checks import check_images, check_sizes, check_whole
 from advlib.errors import InputError, unknown
 
 METHODS = ["auto", "fgsm", "pgd", "bim"]
-RACE_STEPS = {"linf": 21, "l2": 11}  # of "auto" without targets
-PLAUSIBLE, SLACK = 2.5, 0.3  # see `rank_rivals` and `Limits`
 STRIDE = 0.6  # of FGSM's first scan: see `_first_success`
+
+
+class Race(NamedTuple):
+    """How "auto" searches without targets."""
+
+    steps: int
+    measured: float  # `within`, for `rank_rivals`
+    entered: float  # a rival races if it seems at most this many times as far as the nearest
+    slack: float  # see `Limits`
+
+
+RACES = {"linf": Race(21, 2.5, 1.5, 0.3), "l2": Race(11, 1.7, 1.3, 0.25)}
 
 
 def min_perturbation(
@@ -70,9 +82,10 @@ def min_perturbation(
 def find_nearest(search: Search, steps: int | None, ceiling: float) -> None:
     limits = Limits(steps or TUNING[search.norm].steps, torch.full_like(search.distance, ceiling))
     if search.task.targets is None:
-        rivals = rank_rivals(search, within=PLAUSIBLE)
-        race = limits._replace(steps=steps or RACE_STEPS[search.norm], slack=SLACK)
-        follow_rivals(search, rivals, rivals.remoteness <= LIKELY, race)
+        race = RACES[search.norm]
+        rivals = rank_rivals(search, within=race.measured)
+        limits = limits._replace(steps=steps or race.steps, slack=race.slack)
+        follow_rivals(search, rivals, rivals.remoteness <= race.entered, limits)
     else:
         estimates = follow_boundary(search, limits)
         confirm(search, estimates.direction, estimates.crossing, limits, wanted=search.distance > 0)

@@ -59,6 +59,7 @@ class _State:
     velocity: Tensor  # how the point moves with the radius: the direction, less the pixels at their limit
     momentum: Tensor
     crossing: Tensor  # the latest estimate of the distance
+    earlier: Tensor  # the one before it, which at first is the clean image's
 
     def __getitem__(self, keep: Tensor) -> "_State":
         return _State(*(getattr(self, field.name)[keep] for field in fields(self)))
@@ -120,6 +121,7 @@ def follow_boundary(search: Search, limits: Limits, rivals: Tensor | None = None
         velocity=still,
         momentum=still,
         crossing=zeros,
+        earlier=zeros,
     )
     estimates = Estimates(search, limits.ceiling)
     _, clean_lead = leads(search.clean_logits, slice(None))
@@ -133,6 +135,8 @@ def follow_boundary(search: Search, limits: Limits, rivals: Tensor | None = None
 
         overshoot = lead / dot(gradient, state.velocity).clamp_min(TINY)
         before, state.crossing = state.crossing, state.radius - overshoot
+        if step > 1:
+            state.earlier = before
         change = (state.crossing - before).abs() / state.crossing.abs()
         haste = 0 if limits.thorough else (SETTLED / change).nan_to_num(0).clamp_max(HURRY)
         state.clock = state.clock + (1 + haste) / (steps - 2 or 1)
@@ -163,7 +167,8 @@ def _worth_going_on(state: _State, images: Tensor, distance: Tensor, limits: Lim
 
     estimate = state.crossing.maximum(state.radius / 2)  # a long extrapolation is not believed
     is_behind = estimate > (1 + limits.slack / step) * least(estimate.minimum(distance))
-    is_hopeless = estimate > (1 + limits.hope / step) * state.ceiling
+    # One gradient can point anywhere, so it takes two estimates in a row to give up.
+    is_hopeless = estimate.minimum(state.earlier.maximum(state.radius / 2)) > (1 + limits.hope / step) * state.ceiling
     return (state.clock < 1) & ~is_behind & ~is_hopeless & ~is_inside(least(distance), limits.floor)
 
 
@@ -184,7 +189,10 @@ def _advance(
     state.velocity = movable(state.direction, moved)
     expected = lead + tuning.trust * dot(gradient, moved - x)
     radius = state.radius - expected / dot(gradient, state.velocity).clamp_min(TINY)
-    state.radius = 0.7 * radius if first else radius.clamp(state.radius / 2, state.radius * 2)
+    if first:
+        state.earlier, state.radius = radius, 0.7 * radius
+    else:
+        state.radius = radius.clamp(state.radius / 2, state.radius * 2)
 
 
 def _turned(state: _State, x: Tensor, size: Tensor, norm: str) -> Tensor:

@@ -10,7 +10,6 @@ from advlib.attacks.descent import DUAL, length, unit_noise
 from advlib.attacks.newton import Limits, confirm, follow_boundary, movable
 from advlib.attacks.search import Search, rival_gaps
 
-LIKELY = 1.5  # a rival joins the race if it seems at most this many times as far as the nearest
 STRONG = 3  # rivals, by their logits, that are always measured
 NOISE = 3  # in a restart's first direction, as a multiple of the gradient
 
@@ -21,7 +20,8 @@ class Rivals:
 
     classes: Tensor
     gradients: Tensor  # of each one's lead over the label, at the clean image
-    remoteness: Tensor  # its distance by that gradient, as a multiple of the nearest one's
+    distances: Tensor  # by that gradient, as if the model were linear
+    remoteness: Tensor  # the same, as a multiple of the nearest one's
     reach: Tensor  # its distance at best, as estimated by following it, and infinity until then
 
 
@@ -53,7 +53,7 @@ def rank_rivals(search: Search, within: float = torch.inf) -> Rivals:
     search.clean_gradient = gradients[search.everything, first]
     remoteness = (distances / nearest[:, None]).nan_to_num(torch.inf, posinf=torch.inf)
     remoteness[search.everything, first] = 1  # also where there is no gradient to go by
-    return Rivals(classes, gradients, remoteness, torch.full_like(distances, torch.inf))
+    return Rivals(classes, gradients, distances, remoteness, torch.full_like(distances, torch.inf))
 
 
 def follow_rivals(search: Search, rivals: Rivals, chosen: Tensor, limits: Limits, seeds: Sequence[int] = ()) -> None:

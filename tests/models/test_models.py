@@ -16,7 +16,9 @@ from advlib.models.full_size import load_imagenet_weights
 IMAGES = torch.rand(4, 3, 32, 32, generator=generator(0))
 
 
-@pytest.mark.parametrize("name", [name for name in ARCHITECTURES if name.startswith(("tiny", "small", "medium", "narrow"))])
+@pytest.mark.parametrize(
+    "name", [name for name in ARCHITECTURES if name.startswith(("tiny", "small", "medium", "narrow"))]
+)
 def test_features_are_the_input_of_the_head(name):
     model = advlib.build_model(name, classes=7).eval()
     torch.testing.assert_close(model.head(advlib.features(model, IMAGES)), model(IMAGES))

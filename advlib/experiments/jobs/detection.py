@@ -62,8 +62,10 @@ class Distances(Table):
         return work.in_chunks(len(images), search)
 
     def key_fields(self) -> dict[str, Any]:
-        """Only "auto" has changed its results since the first release, so it has a version of its own."""
-        return super().key_fields() | ({"search": 4} if self.method == "auto" else {})
+        """Only "auto" has changed its results since the first release, so it has a version of its own in each norm."""
+        if self.method != "auto":
+            return super().key_fields()
+        return super().key_fields() | {"search": 5 if dict(self.options).get("norm") == "l2" else 4}
 
     def in_words(self) -> str:
         return f"{self.method} distances of {self.data.in_words()} for {self.model.in_words()}"
