@@ -1,15 +1,31 @@
 """The `advlib` command. Commands import what they need, so that --help answers at once."""
 
 import argparse
+import gc
 import io
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from importlib.metadata import version
 from pathlib import Path
 
 from advlib.errors import InputError
 
 MAX_WORKERS = 256
+
+
+@contextmanager
+def _first_imports() -> Iterator[None]:
+    """The libraries make millions of objects that never die. Looking through them, then and at exit, takes seconds."""
+    if "torch" in sys.modules:  # `main` was called by a program, whose garbage is its own
+        yield
+        return
+    gc.disable()
+    try:
+        yield
+    finally:
+        gc.freeze()
+        gc.enable()
 
 
 def _run(arguments: argparse.Namespace) -> None:
@@ -23,8 +39,9 @@ def _run(arguments: argparse.Namespace) -> None:
         from advlib.running.processes import start_importing
 
         start_importing()  # on another core, while this process does the same
-    from advlib.running.batch import Batch, working_in_other_folders
-    from advlib.running.spread import Spread
+    with _first_imports():
+        from advlib.running.batch import Batch, working_in_other_folders
+        from advlib.running.spread import Spread
 
     spread = Spread(arguments.workers, arguments.threads, arguments.scheduler, arguments.slurm)
     with working_in_other_folders():
@@ -36,7 +53,8 @@ def _run(arguments: argparse.Namespace) -> None:
 
 
 def _audit(arguments: argparse.Namespace) -> None:
-    from advlib.auditing.command import run
+    with _first_imports():
+        from advlib.auditing.command import run
 
     run(arguments)
 
