@@ -15,7 +15,7 @@ def _not_boolean(value: Any) -> Any:
     return value
 
 
-def as_number(value: Any) -> Any:
+def _number(value: Any) -> Any:
     if not isinstance(value, str):
         return _not_boolean(value)
     try:
@@ -26,7 +26,7 @@ def as_number(value: Any) -> Any:
 
 
 def _pixel_units(value: Any) -> Any:
-    value = as_number(value)
+    value = _number(value)
     if isinstance(value, int | float) and value > 1:
         raise ValueError(f"pixels run from 0 to 1, so write {value:g}/255")
     return value
@@ -42,9 +42,9 @@ def as_list(value: Any) -> Any:
 LIST = BeforeValidator(as_list)
 Natural = Annotated[int, Field(ge=0, lt=2**31), BeforeValidator(_not_boolean)]
 Count = Annotated[int, Field(ge=1, le=1_000_000), BeforeValidator(_not_boolean)]
-NonNegative = Annotated[float, Field(ge=0, allow_inf_nan=False), BeforeValidator(as_number)]
-Positive = Annotated[float, Field(gt=0, allow_inf_nan=False), BeforeValidator(as_number)]
-Proportion = Annotated[float, Field(ge=0, le=1), BeforeValidator(as_number)]
+NonNegative = Annotated[float, Field(ge=0, allow_inf_nan=False), BeforeValidator(_number)]
+Positive = Annotated[float, Field(gt=0, allow_inf_nan=False), BeforeValidator(_number)]
+Proportion = Annotated[float, Field(ge=0, le=1), BeforeValidator(_number)]
 Budget = Annotated[float, Field(gt=0, le=1), BeforeValidator(_pixel_units)]
 
 

@@ -64,7 +64,7 @@ def published_resnet32() -> nn.Module:
 
 
 def network(name: str) -> nn.Module:
-    """None of these but resnet20 took part in tuning the search."""
+    """Of these, only resnet20 served to choose the searches' settings."""
     if name in ("resnet20", "resnet32"):
         load = runpy.run_path(str(Path(os.environ["ADVLIB_TEST_REFERENCE"], "resnets.py")))["load"]
         return load(int(name[-2:])).to(DEVICE)

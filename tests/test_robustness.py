@@ -96,10 +96,14 @@ def test_a_class_that_is_masked_out_changes_nothing(fill):
         advlib.logits(Wrapped(model, before=lambda x: x + 0.1 * torch.rand_like(x)), images)
 
 
-def test_logits_that_are_squashed_one_by_one_do_not_lead_it_astray():
+@pytest.mark.parametrize(
+    ("sign", "squash"), [(1, torch.tanh), (1, lambda z: z.tanh()[:, [1, 0]]), (-1, lambda z: (-z).tanh())]
+)
+def test_logits_that_are_squashed_one_by_one_do_not_lead_it_astray(sign, squash):
     """The boundary is 2/11 away if the first pixel falls. The label's tanh is flat, so the gradient raises it."""
-    model = nn.Sequential(nn.Flatten(), nn.Linear(2, 2), nn.Tanh())
-    model[1].load_state_dict({"weight": torch.tensor([[10.0, 0], [4, 5]]), "bias": torch.tensor([-2, -3.5])})
+    head = nn.Linear(2, 2)
+    head.load_state_dict({"weight": sign * torch.tensor([[10.0, 0], [4, 5]]), "bias": sign * torch.tensor([-2, -3.5])})
+    model = Wrapped(nn.Sequential(nn.Flatten(), head), after=squash)
     curve = advlib.robust_accuracy(model, torch.full((1, 1, 1, 2), 0.5), eps=[0.17, 0.2])
     assert curve.table.accuracy.tolist() == [100, 0]
     assert not curve.gradient_free.any()
@@ -114,6 +118,17 @@ def test_logits_that_are_squashed_flat_are_attacked_through_their_linear_layer(s
     model = Wrapped(nn.Sequential(nn.Flatten(), head), after=squash)
     curve = advlib.robust_accuracy(model, torch.full((1, 1, 1, 2), 0.5), eps=[0.08, 0.16])
     assert curve.table.accuracy.tolist() == [100, 0]  # class 0's logit falls to 1 at 0.145
+
+
+@pytest.mark.parametrize("squash", [torch.tanh, lambda z: z.clamp(-1, 1)])
+def test_a_tie_that_the_label_loses_is_a_wrong_answer(squash, monkeypatch):
+    """Class 0 can reach the ceiling, where class 1 sits, although it never leads before the squashing."""
+    monkeypatch.setattr(gradient_free, "QUERIES", 0)
+    head = nn.Linear(2, 2)
+    head.load_state_dict({"weight": torch.tensor([[200.0, 0], [0, 1]]), "bias": torch.tensor([-100.0, 40])})
+    model = Wrapped(nn.Sequential(nn.Flatten(), head), after=squash)
+    curve = advlib.robust_accuracy(model, torch.full((1, 1, 1, 2), 0.5), eps=[0.004, 0.1])
+    assert curve.table.accuracy.tolist() == [100, 0]
 
 
 def test_the_search_without_gradients_goes_beyond_half_of_the_pixel_range():

@@ -1,6 +1,7 @@
 """Logits that are squashed one by one, as by tanh, so that the gradient of a gap between two ignores the flatter."""
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 
 from advlib._engine.outputs import watching
@@ -41,14 +42,26 @@ def _pull(search: Search, x: Tensor, rival: Tensor, *, see_through: bool) -> tup
     outputs: list[Tensor] = []
     with watching(task.model.fast, nn.Linear, lambda _, output: outputs.append(output.clone())):
         logits = task.model(x)
-    heads = [output for output in outputs if output.shape == logits.shape]
-    judged = logits
-    if see_through and heads:
-        logits = heads[-1].to(logits.device)
-        # Squashed logits can tie, or nearly, and then only that layer shows how clear the model's answer is.
-        judged = logits.where((logits.argmax(1) == judged.argmax(1))[:, None], judged)
-    search.offer(x.detach(), judged.detach())
-    up, down = (task.gradient(pick(logits, each), x, keep_graph=True) for each in (rival, task.labels))
+    unsquashed = _before_squashing(logits, outputs) if see_through else logits
+    search.offer(x.detach(), _with_clear_answers(logits.detach(), unsquashed.detach()))
+    up, down = (task.gradient(pick(unsquashed, each), x, keep_graph=True) for each in (rival, task.labels))
     slopes = torch.stack([length(each, DUAL[search.norm]) for each in (up, down)])
     divisors = slopes.clamp_min(torch.finfo(x.dtype).tiny)
     return up / per_image(divisors[0]) - down / per_image(divisors[1]), slopes
+
+
+def _before_squashing(logits: Tensor, outputs: list[Tensor]) -> Tensor:
+    """The last of the layers' `outputs` with the logits' shape, for the images whose classes it ranks as they do."""
+    heads = [output.to(logits.device) for output in outputs if output.shape == logits.shape]
+    if not heads:
+        return logits
+    is_in_order = (logits.gather(1, heads[-1].argsort(1)).diff() >= 0).all(1, keepdim=True)
+    return heads[-1].where(is_in_order, logits)
+
+
+def _with_clear_answers(logits: Tensor, unsquashed: Tensor) -> Tensor:
+    """Logits with the same answers. Squashed ones can tie, or nearly, which a search would take for rounding."""
+    answers, leading = logits.argmax(1), logits.topk(2).values
+    is_tied = leading[:, :1] == leading[:, 1:]
+    untied = logits + is_tied * F.one_hot(answers, logits.shape[1])
+    return unsquashed.where((unsquashed.argmax(1) == answers)[:, None] & ~is_tied, untied)

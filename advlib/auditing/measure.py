@@ -145,12 +145,11 @@ def _audit_one(
     members = [] if ensemble is None else check_members(ensemble, "ensemble")
     sample = logits(model, images[:8], batch_size=batch_size)
     classes = sample.shape[1]
-    theirs = [logits(member, images[:8], batch_size=batch_size).to(sample) for member in members]
-    if any(same_logits(sample, each, 1e-5) for each in theirs):
-        raise InputError("The audited model, or a copy of it, is in the ensemble; pass only its siblings.")
-    for name, texts, count in (("class_names", class_names, classes), ("image_names", image_names, len(images))):
-        if texts is not None and (isinstance(texts, Mapping) or len(texts) != count):
-            raise InputError(f"{name} is a {type(texts).__name__} of {len(texts)}; give {count} in a list, in order.")
+    for member in members:
+        if same_logits(sample, logits(member, images[:8], batch_size=batch_size).to(sample), 1e-5):
+            raise InputError("The audited model, or a copy of it, is in the ensemble; pass only its siblings.")
+    _check_names(class_names, classes, "class_names")
+    _check_names(image_names, len(images), "image_names")
     model, members = Unchanging(model), [Unchanging(each) for each in members]
     truth = None if labels is None else check_labels(labels, len(images), classes).cpu()
 
@@ -193,11 +192,19 @@ def _audit_one(
             table[f"{column}_name"] = table[column].map(dict(enumerate(class_names)))
     if image_names is not None:
         table.insert(0, "name", list(image_names))
-    shares = {name: share for name, share in QUANTILES.items() if name not in fixed | defaults}
-    settings = {**limits, "quantiles": shares, "norm": norm, "bug_below": bug_below, "siblings": len(members)}
-    settings |= {"seed": seed, "classes": classes, "budgets": [scale * each for each in BUDGETS]}
-    settings |= {"defaults": [name for name in defaults if defaults[name] == limits[name]]}
-    settings |= {"shape": tuple(images[:1].shape[1:]), "own_reference": reference is None}
+    settings = {
+        **limits,
+        "quantiles": {name: share for name, share in QUANTILES.items() if name not in fixed | defaults},
+        "norm": norm,
+        "bug_below": bug_below,
+        "siblings": len(members),
+        "seed": seed,
+        "classes": classes,
+        "budgets": [scale * each for each in BUDGETS],
+        "defaults": [name for name in defaults if defaults[name] == limits[name]],
+        "shape": tuple(images[:1].shape[1:]),
+        "own_reference": reference is None,
+    }
     return AuditReport(table.rename_axis("image"), settings, checks, searcher.gallery, class_names)
 
 
@@ -206,6 +213,11 @@ def _checked(images: Any, name: str) -> ImageSource:
     if not len(images):
         raise InputError(f"{name} is empty; pass at least one image.")
     return images
+
+
+def _check_names(texts: Sequence[str] | None, count: int, name: str) -> None:
+    if texts is not None and (isinstance(texts, Mapping) or len(texts) != count):
+        raise InputError(f"{name} is a {type(texts).__name__} of {len(texts)}; give {count} in a list, in order.")
 
 
 def _predict(model: nn.Module, images: ImageSource, batch_size: int | None = None) -> tuple[Tensor, Tensor]:

@@ -1,7 +1,6 @@
 """Reading profiles: YAML files that can extend one another, and KEY=VALUE changes on top."""
 
 from collections.abc import Iterable, Mapping
-from contextlib import suppress
 from functools import reduce
 from pathlib import Path
 from typing import Any
@@ -14,11 +13,11 @@ from advlib.experiments.profile_yaml import MAX_BYTES, MAX_DEPTH, parse_yaml
 from advlib.experiments.profiles import Profile
 from advlib.models import ARCHITECTURES
 from advlib.models.own import ModelName
-from advlib.settings import as_list, as_number, surviving
+from advlib.settings import as_list, surviving
 
 PAPERS = ["a", "b", "both", "either"]
 FINE_TUNING_RATE = 0.01
-RATES = {"training": ["learning_rate"], "relabelling": ["rand_learning_rate", "det_learning_rate"]}
+RATES = ["training.learning_rate", "relabelling.rand_learning_rate", "relabelling.det_learning_rate"]
 
 Layer = dict[str, Any]
 
@@ -81,12 +80,10 @@ def _merge(base: Layer, layer: Layer) -> Layer:
     if _names_own_network(layer) and isinstance(base.get("training"), dict):
         # An inherited Muon would rescale pretrained filters, and needs convolutions with BatchNorm.
         base = base | {"training": base["training"] | {"muon_rate": 0}}
-    if _fine_tunes(layer):
-        base = _with_gentle_rates(base)
     merged = surviving(base, layer)
     for name, value in layer.items():
-        is_mapping = isinstance(value, dict) and isinstance(base.get(name, {}), dict)
-        merged[name] = _merge(base.get(name, {}), value) if is_mapping else value
+        is_mapping = isinstance(value, dict) and isinstance(base.get(name), dict)
+        merged[name] = _merge(base[name], value) if is_mapping else value
     changes, exceptions = layer.get("training"), base.get("training_of")
     if isinstance(changes, dict) and isinstance(exceptions, dict):
         kept = {name: _not_changed(own, changes) for name, own in exceptions.items()}
@@ -100,19 +97,18 @@ def _names_own_network(layer: Layer) -> bool:
     return any(str(name) not in ARCHITECTURES for name in names)
 
 
-def _fine_tunes(layer: Layer) -> bool:
-    return isinstance(layer.get("architecture"), str) and ModelName.parse(layer["architecture"]).is_on_a_hub
-
-
-def _with_gentle_rates(settings: Layer) -> Layer:
-    """Paper A's inherited rates are for training from scratch, and would wipe out what a hub model has learnt."""
-    gentle = dict(settings)
-    for group, names in RATES.items():
-        inherited = settings.get(group, {})
-        with suppress(AttributeError, TypeError, ValueError):  # a mistake is named when the profile is validated
-            rates = {name: min(as_number(inherited.get(name, FINE_TUNING_RATE)), FINE_TUNING_RATE) for name in names}
-            gentle[group] = inherited | rates
-    return gentle
+def _with_fine_tuning_rates(layers: list[Layer]) -> list[Layer]:
+    """A hub model does not inherit the rates that came with a network which is trained from scratch."""
+    last_from_scratch, fine_tunes = -1, False
+    for index, layer in enumerate(layers):
+        architecture = layer["a"].get("architecture") if isinstance(layer.get("a"), dict) else None
+        if architecture and isinstance(architecture, str):
+            fine_tunes = ModelName.parse(architecture).is_on_a_hub
+            last_from_scratch = last_from_scratch if fine_tunes else index
+    if not fine_tunes:
+        return layers
+    rates = _nested({f"a.{name}": FINE_TUNING_RATE for name in RATES})
+    return [*layers[: last_from_scratch + 1], rates, *layers[last_from_scratch + 1 :]]
 
 
 def _not_changed(settings: Any, changes: Layer) -> Any:
@@ -147,9 +143,10 @@ def load_profiles(source: str | Path | Layer, changes: Iterable[str | Layer] = (
     chosen = {"a": a, "b": b, "both": [each for each in a if each in b] or a[:1], "either": [*a, *b]}[paper]
 
     def on(dataset: str) -> Profile:
-        merged: Layer = {}
+        in_force: list[Layer] = []
         for layer, when in zip(layers, sections, strict=True):
-            merged = _merge(_merge(merged, layer), when.get(Path(dataset).stem, {}))
+            in_force += [layer, when.get(Path(dataset).stem, {})]
+        merged: Layer = reduce(_merge, _with_fine_tuning_rates(in_force), {})
         return Profile.parse(merged | {"dataset": dataset})
 
     known = {name: name for name in DATASETS} | {Path(dataset).stem: dataset for dataset in (*a, *b)}

@@ -20,6 +20,7 @@ from advlib.running import kernels, report
 from advlib.running.folder import ResultFolder, choose_folder, failure_of
 from advlib.running.outlook import follow, list_jobs, outlook
 from advlib.running.processes import Parent, as_parent
+from advlib.running.scoreboard import STARTED_IN
 from advlib.running.spread import Spread
 from advlib.running.steps import Step, plan_steps
 from advlib.store import Node, Store, in_order, resolve
@@ -34,6 +35,7 @@ Executed = tuple[Step, NotebookNode, str | None, float]  # with what went wrong 
 def working_in_other_folders() -> Iterator[None]:
     """Each notebook runs in its own folder. It still gets this advlib, store and data, and the modules beside it."""
     environment, search_path = dict(os.environ), list(sys.path)
+    os.environ[STARTED_IN] = str(Path.cwd())
     for name in ("ADVLIB_CACHE", "ADVLIB_DATA"):
         if os.environ.get(name):
             os.environ[name] = str(Path(os.environ[name]).expanduser().absolute())

@@ -1,5 +1,6 @@
 """Reading verdicts back from folders of results: one run's, and those of several runs side by side."""
 
+import os
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -14,6 +15,7 @@ from advlib.running.folder import MANIFEST, RUNS, ResultFolder
 from advlib.running.parameters import Origin, comparable
 
 COMPARED = ["id", "claim", "published", "dataset", "verdict", "rule", "measured"]
+STARTED_IN = "ADVLIB_STARTED_IN"  # the folder of an `advlib run`, whose notebooks each run in another
 
 
 def verdicts_for(profile: Profile, path: str | Path | None) -> pd.DataFrame:
@@ -34,28 +36,29 @@ def verdicts_for(profile: Profile, path: str | Path | None) -> pd.DataFrame:
     return report.verdicts([])
 
 
-def _claims_file(folder: str | Path) -> Path:
-    """The current folder is notebooks/ in JupyterLab, and one of results under `advlib run`."""
-    here = Path.cwd()
-    for start in (here, here.parent, root_of(here) / RUNS, HOME / RUNS):
-        path = start / Path(folder).expanduser() / "claims.csv"
-        if path.is_file():
-            return path
-    raise InputError(f"There is no claims.csv in {folder}; give a folder that advlib run wrote, or its name in {RUNS}.")
-
-
-def _read_claims(folder: str | Path) -> pd.DataFrame:
-    path = _claims_file(folder)
+def read_claims(folder: str | Path) -> pd.DataFrame:
+    """The `folder` is looked for in the project's, in its papermill_runs/, and among the recorded runs."""
+    here = Path(os.environ.get(STARTED_IN) or Path.cwd())
+    starts = [here, root_of(here), root_of(here) / RUNS]
+    if Path(folder).parts[:1] == ("results",):
+        starts.append(HOME / RUNS)
+    paths = [start / Path(folder).expanduser() / "claims.csv" for start in starts]
+    path = next(filter(Path.is_file, paths), None)
+    if path is None:
+        raise InputError(f"There is no claims.csv in {folder}; give a folder of results, or its name in {RUNS}.")
     try:
-        return pd.read_csv(path, usecols=COMPARED, dtype=str, keep_default_na=False)
+        claims = pd.read_csv(path, usecols=COMPARED, dtype=str, keep_default_na=False)
     except ValueError:  # other columns, separators or characters
         raise InputError(f"{path} is not as advlib run wrote it; run its notebooks again, into a new folder.") from None
+    if claims.empty:
+        raise InputError(f"{folder} has no verdicts to compare; run a notebook that judges claims into it, such as 11.")
+    return claims
 
 
 def verdicts_of_runs(folders: Sequence[str | Path], own: pd.DataFrame | None) -> pd.DataFrame:
     """A row for each claim, run and data set. The `own` verdicts come first, as "this run"."""
     tables = {} if own is None else {"this run": own[COMPARED]}
-    tables |= {str(folder): _read_claims(folder) for folder in folders}
+    tables |= {str(folder): read_claims(folder) for folder in folders}
     if not tables:
         raise InputError("There are no runs to compare; name their folders, such as results/laptop.")
     return pd.concat([table.assign(run=name) for name, table in tables.items()], ignore_index=True)

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import BeforeValidator, PlainSerializer, model_validator
+from pydantic import BeforeValidator, PlainSerializer, ValidationError, WrapValidator, model_validator
 
 from advlib._engine.user_code import load_function, name_of
 from advlib.attacks.descent import cosine
@@ -18,6 +18,13 @@ Function = Annotated[
     BeforeValidator(lambda given: load_function(given) if isinstance(given, str) else given),
     PlainSerializer(lambda function: getattr(function, "reference", None) or name_of(function), when_used="json"),
 ]
+
+
+def _precision(given: Any, validate: Callable[[Any], Any]) -> Any:
+    try:
+        return validate(given)
+    except ValidationError:
+        raise ValueError("write true, false or cpu too") from None
 
 
 class Adversary(Settings):
@@ -66,7 +73,7 @@ class Recipe(Settings):
     label_smoothing: Proportion = 0
     loss: Function | None = None
     freeze_batchnorm: bool = False
-    mixed_precision: bool | Literal["cpu too"] = True
+    mixed_precision: Annotated[bool | Literal["cpu too"], WrapValidator(_precision)] = True
 
     @model_validator(mode="after")
     def _nothing_ignored(self) -> Self:

@@ -113,7 +113,8 @@ def test_a_network_of_the_users_does_not_inherit_muon(tmp_path):
         (["a.training.learning_rate=3e-3", "a.architecture=timm/resnet18.a1_in1k"], (0.003, 0.01, 0.01)),
         (["a={architecture: timm/resnet18.a1_in1k, training.learning_rate: 0.2}"], (0.2, 0.01, 0.01)),
         (["a.architecture=microsoft/resnet-50", "a.relabelling.det_learning_rate=0.2"], (0.01, 0.01, 0.2)),
-        (["a.architecture=resnet18"], (0.15, 0.15, 0.15)),
+        (["a.training.learning_rate=0.05", "a.architecture=timm/resnet18.a1_in1k"], (0.05, 0.01, 0.01)),
+        (["a.architecture=timm/resnet18.a1_in1k", "a.architecture=resnet18"], (0.15, 0.15, 0.15)),
     ],
 )
 def test_a_hub_model_inherits_no_rate_for_training_from_scratch(changes, rates):
@@ -125,6 +126,12 @@ def test_a_hub_model_is_fine_tuned_gently_in_a_profile_that_extends_nothing():
     b = {"seen": "tiny_plain", "target": "tiny_pooled", "active": {"fractions": 0.5}}
     (profile,) = load_profiles({"dataset": "digits", "a": {"architecture": "timm/resnet18.a1_in1k"}, "b": b})
     assert (profile.a.training.learning_rate, profile.b.training.learning_rate) == (0.01, 0.1)
+
+
+def test_a_precision_that_does_not_exist_names_those_that_do():
+    assert load("a.training.mixed_precision=no").a.training.mixed_precision is False
+    with pytest.raises(InputError, match="mixed_precision cannot be 'cpu': write true, false or cpu too"):
+        load("a.training.mixed_precision=cpu")
 
 
 def test_the_paper_profile_follows_the_data_set():

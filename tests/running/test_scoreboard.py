@@ -1,6 +1,7 @@
 """Several runs' verdicts side by side."""
 
 import re
+from contextlib import nullcontext
 
 import pandas as pd
 import pytest
@@ -8,6 +9,8 @@ import pytest
 import advlib
 from advlib import InputError
 from advlib.experiments.project import HOME
+from advlib.running.batch import working_in_other_folders
+from advlib.running.cli import main
 from advlib.running.report import CLAIM_COLUMNS
 from advlib.running.scoreboard import side_by_side, verdicts_of_runs
 
@@ -51,12 +54,14 @@ def test_each_verdict_stands_under_its_own_run_and_data_set(tmp_path, monkeypatc
     assert "<script>" not in html
 
 
-@pytest.mark.parametrize("here", [".", "notebooks", "papermill_runs/demo"])
-def test_a_run_is_found_by_its_name_from_wherever_a_notebook_runs(tmp_path, monkeypatch, here):
+@pytest.mark.parametrize("here", [".", "notebooks", "papermill_runs/demo", "far/out"])
+def test_a_run_is_found_from_wherever_a_notebook_runs(tmp_path, monkeypatch, here):
     saved(tmp_path / "papermill_runs/demo-2", claims(("M1", "Mine.", "digits", "held", "x > 0", "1")))
-    (tmp_path / here).mkdir(exist_ok=True)
-    monkeypatch.chdir(tmp_path / here)
-    runs = advlib.start().compare(["demo-2", tmp_path / "papermill_runs/demo-2", "results/laptop"])
+    (tmp_path / here).mkdir(exist_ok=True, parents=True)
+    monkeypatch.chdir(tmp_path)
+    with working_in_other_folders() if "/" in here else nullcontext():  # under `advlib run`, or in JupyterLab
+        monkeypatch.chdir(here)
+        runs = advlib.start().compare(["demo-2", "papermill_runs/demo-2", "results/laptop"])
     recorded = pd.read_csv(HOME / "papermill_runs/results/laptop/claims.csv")
     assert runs.id.tolist() == ["M1", "M1", *recorded.id]
     assert runs.verdict[2:].tolist() == recorded.verdict.tolist()
@@ -67,7 +72,17 @@ def test_a_folder_without_whole_verdicts_is_named(tmp_path):
         advlib.start().compare("nowhere")
     with pytest.raises(InputError, match="no runs to compare"):
         advlib.start().compare([])
+    saved(tmp_path / "empty", claims())
+    with pytest.raises(InputError, match="empty has no verdicts"):
+        advlib.start().compare([tmp_path / "empty"])
     for content in (b"", b"id;claim\nA1;x", "id,claim".encode("utf-16")):
         (tmp_path / "claims.csv").write_bytes(content)
         with pytest.raises(InputError, match="is not as advlib run wrote it"):
             advlib.start().compare([tmp_path])
+
+
+def test_a_mistaken_folder_stops_a_run_before_any_work(tmp_path, capsys):
+    notebook = (HOME / "notebooks/90_scoreboard.ipynb").read_text(encoding="utf-8")
+    (tmp_path / "mine.ipynb").write_text(notebook.replace("results/laptop", "results/labtop"), encoding="utf-8")
+    assert main(["run", "21", str(tmp_path / "mine.ipynb"), "--dry-run"]) == 1
+    assert "no claims.csv in results/labtop" in capsys.readouterr().err
