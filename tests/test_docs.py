@@ -94,7 +94,7 @@ def public_names():
         yield from (getattr(package, name) for name in package.__all__ if name not in ("Result", "Node"))
 
 
-@pytest.mark.parametrize("thing", public_names(), ids=lambda thing: thing.__name__)
+@pytest.mark.parametrize("thing", list(public_names()), ids=lambda thing: thing.__name__)
 def test_what_users_call_has_a_docstring_that_names_its_arguments(thing):
     assert thing.__doc__
     if not (isinstance(thing, type) and issubclass(thing, Exception)):

@@ -152,10 +152,22 @@ def quantised(model):
     return model
 
 
+def saturated(model):
+    return Wrapped(model, after=lambda z: (40 * (z - z.amax(1, keepdim=True))).exp() * 9)
+
+
+def without_a_linear_layer(model):
+    """The same function, with no layer to read the logits from."""
+    twin = copy.deepcopy(model)
+    twin.head = Wrapped(nn.Identity(), after=lambda x: nn.functional.linear(x, model.head.weight, model.head.bias))
+    return twin
+
+
 MASKS = {
     "quantised": quantised,
     "rounded inputs": lambda model: Wrapped(model, before=lambda x: rounded(x, 1 / 255)),
-    "saturated": lambda model: Wrapped(model, after=lambda z: (40 * (z - z.amax(1, keepdim=True))).exp() * 9),
+    "saturated": saturated,
+    "saturated out of sight": lambda model: saturated(without_a_linear_layer(model)),
     "shattered": lambda model: Wrapped(model, before=lambda x: x + 1e-3 * (1e5 * x).sin()),
 }
 
@@ -170,7 +182,7 @@ def test_masked_gradients_do_not_pass_for_robustness(digit_models, digits, mask,
     model = MASKS[mask](digit_models[0])
     curve = advlib.robust_accuracy(model, images, labels, eps=eps, norm=norm)
     assert curve.table.accuracy[0] < 20
-    if mask != "shattered":  # whose gradients may still get there
+    if mask not in ("saturated", "shattered"):  # whose gradients may still get there
         assert f"so {int(curve.gradient_free.sum())} images were searched without" in repr(curve)
     assert_verified(curve, model, images, labels)
 
