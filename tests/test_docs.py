@@ -53,6 +53,25 @@ def test_links_and_names(page):
         assert pkgutil.resolve_name(name) is not None
 
 
+@pytest.mark.parametrize("page", ["README.md", "docs/findings.md"])
+def test_the_verdicts_in_the_docs_are_the_recorded_ones(page):
+    lines = (HOME / page).read_text(encoding="utf-8").splitlines()
+    runs = re.findall(r"`(\w+)`", next(line for line in lines if line.startswith("| Claim")))
+    written = {}
+    for line in filter(re.compile(r"\| [AB]\d").match, lines):
+        cells = [cell.strip() for cell in line.strip("|").split("|")]
+        for name in cells[0].partition(".")[0].split(", "):
+            written[name] = [cell.partition(":")[0] for cell in cells[-len(runs) :]]
+
+    recorded = {}
+    for position, run in enumerate(runs):
+        claims = pd.read_csv(HOME / "papermill_runs/results" / run / "claims.csv")
+        for claim in claims.query("dataset == 'cifar10' and verdict != 'not testable'").itertuples():
+            recorded.setdefault(claim.id, ["–"] * len(runs))[position] = claim.verdict
+    assert written == recorded
+    assert sorted(runs) == sorted(folder.name for folder in HOME.glob("papermill_runs/results/*"))
+
+
 def test_the_steps_of_your_own_experiment(tmp_path, monkeypatch, capsys):
     def command(line):
         assert main([*shlex.split(line)[1:], *(f"--set={change}" for change in TINY)]) == 0
