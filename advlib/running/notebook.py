@@ -198,6 +198,6 @@ class Run:
         """
         from advlib.running.scoreboard import side_by_side, verdicts_of_runs
 
-        verdicts = verdicts_of_runs([folders] if isinstance(folders, str | Path) else folders, own)
+        verdicts = verdicts_of_runs(folders, own)
         display({"text/html": side_by_side(verdicts), "text/plain": f"{len(verdicts)} verdicts"}, raw=True)
         return verdicts

@@ -17,6 +17,8 @@ from advlib.running.parameters import Origin, comparable
 COMPARED = ["id", "claim", "published", "dataset", "verdict", "rule", "measured"]
 STARTED_IN = "ADVLIB_STARTED_IN"  # the folder of an `advlib run`, whose notebooks each run in another
 
+Folders = str | Path | Sequence[str | Path]
+
 
 def verdicts_for(profile: Profile, path: str | Path | None) -> pd.DataFrame:
     """Those for the profile, from the folder `path` or else the newest in papermill_runs/ with its settings."""
@@ -36,7 +38,7 @@ def verdicts_for(profile: Profile, path: str | Path | None) -> pd.DataFrame:
     return report.verdicts([])
 
 
-def read_claims(folder: str | Path) -> pd.DataFrame:
+def _read_claims(folder: str | Path) -> pd.DataFrame:
     """The `folder` is looked for in the project's, in its papermill_runs/, and among the recorded runs."""
     here = Path(os.environ.get(STARTED_IN) or Path.cwd())
     starts = [here, root_of(here), root_of(here) / RUNS]
@@ -55,10 +57,16 @@ def read_claims(folder: str | Path) -> pd.DataFrame:
     return claims
 
 
-def verdicts_of_runs(folders: Sequence[str | Path], own: pd.DataFrame | None) -> pd.DataFrame:
+def read_runs(folders: Folders) -> dict[str, pd.DataFrame]:
+    """The verdicts in one folder or in several, by the names that they were given."""
+    listed = [folders] if isinstance(folders, str | Path) else folders
+    return {str(folder): _read_claims(folder) for folder in listed}
+
+
+def verdicts_of_runs(folders: Folders, own: pd.DataFrame | None) -> pd.DataFrame:
     """A row for each claim, run and data set. The `own` verdicts come first, as "this run"."""
     tables = {} if own is None else {"this run": own[COMPARED]}
-    tables |= {str(folder): read_claims(folder) for folder in folders}
+    tables |= read_runs(folders)
     if not tables:
         raise InputError("There are no runs to compare; name their folders, such as results/laptop.")
     return pd.concat([table.assign(run=name) for name, table in tables.items()], ignore_index=True)

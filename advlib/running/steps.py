@@ -22,7 +22,7 @@ from advlib.running.cells import has_tag, jobs_among, up_to, variables_after
 from advlib.running.notebook import ComputesTooEarly, Run
 from advlib.running.parameters import NAMES, Origin, Parameters, comparable
 from advlib.running.report import title_of
-from advlib.running.scoreboard import read_claims
+from advlib.running.scoreboard import read_runs
 from advlib.store import Job
 
 COLLECTS = "collect_from"  # the parameter that makes a notebook a scoreboard
@@ -121,9 +121,8 @@ def _steps_of(source: Path, profile: Path | None, changes: Sequence[str]) -> lis
     if "profile" not in variables:
         return [_with_jobs(Step(source, notebook))]
 
-    compared = variables.get("compare_with", []) if COLLECTS in variables else []
-    for folder in compared if isinstance(compared, list) else [compared]:
-        read_claims(folder)  # a mistake stops the run now, and not in its last notebook
+    if COLLECTS in variables:
+        read_runs(variables.get("compare_with", []))  # a mistake stops the run now, and not in its last notebook
 
     own = Parameters(**{name: variables[name] for name in NAMES if name in variables})
     if profile:

@@ -86,3 +86,12 @@ def test_a_mistaken_folder_stops_a_run_before_any_work(tmp_path, capsys):
     (tmp_path / "mine.ipynb").write_text(notebook.replace("results/laptop", "results/labtop"), encoding="utf-8")
     assert main(["run", "21", str(tmp_path / "mine.ipynb"), "--dry-run"]) == 1
     assert "no claims.csv in results/labtop" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("typed", ["'nowhere'", "('results/laptop', 'nowhere')"])
+def test_one_folder_or_a_tuple_of_them_is_checked_like_a_list(tmp_path, capsys, typed):
+    notebook = (HOME / "notebooks/90_scoreboard.ipynb").read_text(encoding="utf-8")
+    edited = re.sub(r"compare_with = \[.*?\]", f"compare_with = {typed}", notebook)
+    (tmp_path / "mine.ipynb").write_text(edited, encoding="utf-8")
+    assert main(["run", str(tmp_path / "mine.ipynb"), "--dry-run"]) == 1
+    assert "no claims.csv in nowhere" in capsys.readouterr().err
