@@ -117,8 +117,22 @@ class SetupA(Setup):
         return Robustness(attack.model, attack.data, attack.eps, attack.norm, attack.seed)
 
     def controls(self, composition: Composition) -> Controls:
-        """The controls for a `composition`, whose ensemble is brought to 90% confidence on the validation images."""
-        return Controls(composition, Calibration(composition.ensemble, self.validation, MATCHED_CONFIDENCE))
+        """The controls for a `composition`, whose ensemble is brought to 90% confidence on images that it never saw.
+
+        Those are the validation images, unless networks train on them and so are surer there. Then the second half of
+        the test set gives the temperature, and the controls judge only the first.
+        """
+        unseen, within = self.validation, None
+        if self._trains_on_validation():
+            unseen, within = self.images("second half", VALIDATION_IMAGES), self.images("first half")
+        return Controls(composition, Calibration(composition.ensemble, unseen, MATCHED_CONFIDENCE), within=within)
+
+    def _trains_on_validation(self) -> bool:
+        if self.settings.networks:
+            return False
+        whole = self.images("train").estimate_shape()
+        parts = [part.estimate_shape() for part in (self.train, self.originals, self.to_match)]
+        return not whole or any(not part or part.images + VALIDATION_IMAGES > whole.images for part in parts)
 
     def matched(self, model: Network, limit: int | None = None) -> Matched:
         """The data set that Eq 3 distils from the `model`, or its first `limit` images."""

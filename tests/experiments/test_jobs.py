@@ -209,6 +209,16 @@ def test_controls(get):
     assert soft.kept.tolist() == [False, True, False, True]
 
 
+def test_controls_leave_out_the_images_past_the_end_of_a_part(get):
+    model, judge = (jobs.Fit(jobs.Moons(20, 0), "toy", Recipe(epochs=1), seed) for seed in range(2))
+    attack = jobs.Attack(model, jobs.Moons(20, 1), "other class", 0.3, 3, 0.1, 0)
+    every = jobs.Controls(jobs.Composition(attack, [judge], attack.data), jobs.Calibration([judge], attack.data, 0.9))
+    whole, part = get(every), get(replace(every, within=jobs.Moons(7, 1)))
+    assert part.index.tolist() == list(range(7)) * 6
+    close(part.moved, whole.moved[whole.index < 7])
+    assert get(replace(every, within=jobs.Moons(30, 1))).equals(whole)
+
+
 @pytest.mark.parametrize("calibrated", [False, True])
 def test_composition(get, calibrated):
     calibration = jobs.Calibration([Line(((0, 0, 2),))], DATA) if calibrated else None

@@ -7,9 +7,9 @@ from helpers import TINY
 from advlib import InputError
 from advlib.detectors import PAPER_RECIPE
 from advlib.experiments.jobs import (
-    Calibration,
     ChosenRecipe,
     Composition,
+    Controls,
     Fit,
     FitDetector,
     Images,
@@ -17,10 +17,12 @@ from advlib.experiments.jobs import (
     Scores,
     Threshold,
 )
+from advlib.experiments.jobs.costs import SIZES
+from advlib.experiments.jobs.images import rows_of, split_of
 from advlib.experiments.profile_files import load_profiles
 from advlib.experiments.project import HOME
 from advlib.running.batch import Batch
-from advlib.store import Store, in_order
+from advlib.store import Store, in_order, resolve
 
 PROFILES = [path.stem for path in (HOME / "papermill_runs").glob("*.yaml")]
 DOUBLING = "k0: &k0 {x: 1}\n" + "".join(f"k{n + 1}: &k{n + 1} {{<<: [*k{n}, *k{n}]}}\n" for n in range(60))
@@ -60,11 +62,43 @@ def test_nothing_of_the_target_or_the_test_set_is_upstream_of_a_detector_or_a_th
 
 
 @pytest.mark.parametrize("name", PROFILES)
-def test_no_temperature_or_recipe_is_chosen_on_the_images_that_score(name):
-    choices = [node for node in all_nodes(name) if isinstance(node.job, Calibration | ChosenRecipe)]
+def test_no_recipe_is_chosen_on_the_images_that_score(name):
+    choices = [node for node in all_nodes(name) if isinstance(node.job, ChosenRecipe)]
     parts = {node.job.part for node in in_order(choices) if isinstance(node.job, Images)}
-    assert {type(node.job) for node in choices} == {Calibration, ChosenRecipe}
+    assert parts
     assert not parts & {"test", "second half"}
+
+
+def images_of(job):
+    """Each as its split and its row in that."""
+    split = split_of(job.part)
+    count = SIZES[job.dataset][split == "test"]
+    return {(split, row) for row in rows_of(job.part, count, job.limit).tolist()}
+
+
+@pytest.mark.parametrize(
+    ("name", "changes"),
+    [
+        *((name, []) for name in PROFILES),
+        ("laptop", ["a.train_images=48000"]),
+        ("laptop", ["a.train_images=48001"]),
+        ("laptop", ["a.derived_images=49000"]),
+        ("laptop", ["a.matching.images=49000"]),
+        ("laptop", ["dataset=digits"]),
+    ],
+)
+def test_a_temperature_is_fitted_on_images_that_are_neither_trained_on_nor_judged(name, changes):
+    nodes = Batch(["31", "13"], name, changes).nodes if changes else all_nodes(name)
+    controls = [node for node in nodes if isinstance(node.job, Controls)]
+    assert controls
+    for node in controls:
+        fitted, judged = images_of(node.job.matched.data), images_of(node.job.composition.attack.data)
+        if node.job.within:
+            judged &= images_of(node.job.within)
+        behind = [each.job for each in in_order(resolve(node.job.matched.ensemble))]
+        trained_on = set().union(*(images_of(job) for job in set(behind) if isinstance(job, Images)))
+        assert min(len(fitted), len(judged), len(trained_on)) >= 250
+        assert not fitted & (judged | trained_on)
 
 
 def test_fitting_a_detector_reads_nothing_but_its_declared_inputs(tmp_path):

@@ -10,7 +10,7 @@ from pydantic import Field
 from advlib._engine.ensembles import ensemble_logits, mean_softmax
 from advlib._engine.seeds import generator, mix_seeds
 from advlib.attacks.descent import length, per_image, steepest
-from advlib.experiments.jobs.common import Table, passes
+from advlib.experiments.jobs.common import Data, Table, passes
 from advlib.experiments.jobs.composition import Calibration, Composition
 from advlib.experiments.jobs.costs import FORWARD
 from advlib.js_delta import ClassDistances, js_distance, rows_by_class
@@ -27,15 +27,20 @@ class Controls(Table):
     Each image has a row for each "temperature", and "matched" marks the last. Beside "js_delta" stand its numerator,
     "moved", and the same under random noise as large as the sample's perturbation, "moved_by_noise". "confidence" is
     the ensemble's on the clean image, and "kept" says whether it answers the source class for the sample.
+
+    `within` is a part of the data that starts with the attacked images. Those past its end are left out.
     """
 
     composition: Composition
     matched: Calibration
     temperatures: Annotated[tuple[Positive, ...], Field(min_length=1)] = TEMPERATURES
+    within: Data | None = None
 
     def compute(self, work: Work) -> Result:
         made, members = self.composition.attack, [work.get(each) for each in self.composition.ensemble]
-        attack, clean = work.get(made), work.get(made.data).images.cpu()
+        count = len(work.get(self.within).labels) if self.within else None
+        attack = {name: column[:count] for name, column in work.get(made).items()}
+        clean = work.get(made.data).images[:count].cpu()
         source, changed = attack["source"], attack["source"] != attack["prediction"]
         direction = steepest(torch.randn(clean.shape, generator=generator(mix_seeds(made.seed, 1))), made.norm)
         noisy = (clean + per_image(length(attack["images"] - clean, made.norm)) * direction).clamp(0, 1)
