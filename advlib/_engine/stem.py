@@ -45,4 +45,5 @@ class _ByCells(torch.autograd.Function):
         by_row = cells.permute(0, 2, 3, 1).unflatten(3, (layer.stride[0], -1)).transpose(2, 3)
         padded = by_row.flatten(1, 2).flatten(2).unflatten(2, (-1, layer.in_channels)).permute(0, 3, 1, 2)
         top, left = (0, 0) if layer.padding == "valid" else layer.padding
-        return F.pad(padded, (-left, left + width - padded.shape[3], -top, top + height - padded.shape[2])), None
+        cropped = F.pad(padded, (-left, left + width - padded.shape[3], -top, top + height - padded.shape[2]))
+        return cropped.contiguous(), None  # arithmetic on so few channels is slow while they come last
