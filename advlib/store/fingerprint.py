@@ -59,7 +59,14 @@ def methods_fingerprint(
 
 
 def is_installed(path: str) -> bool:
-    return not {"site-packages", "dist-packages"}.isdisjoint(Path(path).parts)
+    return not {"site-packages", "dist-packages"}.isdisjoint(Path(path).parts) or _came_from_a_wheel(Path(path))
+
+
+def _came_from_a_wheel(file: Path) -> bool:
+    """In any folder, as with `pip install --target`. An editable install's record does not list its sources."""
+    folder = file.parent.parent if file.stem == "__init__" else file.parent
+    entry = f"\n{file.relative_to(folder).as_posix()},"
+    return any(entry in "\n" + record.read_text("utf-8") for record in folder.glob("*.dist-info/RECORD"))
 
 
 @cache

@@ -21,6 +21,7 @@ import advlib
 from advlib import InputError, Recipe
 from advlib.experiments.jobs import Attack, Fit, Images
 from advlib.store import Job, Store, resolve
+from advlib.store.fingerprint import is_followed
 
 FEW = Images("digits", "test", 25)
 FIT = Fit(FEW, "tiny_plain", Recipe(epochs=3), seed=0)
@@ -294,3 +295,20 @@ def test_a_file_edited_under_a_running_kernel_never_lends_its_key_to_the_old_cod
     """
     edit = "experiments/jobs/attack.py", '"eps": scale * self.eps', '"eps": scale * self.eps / 2'
     assert edited(edit, then=undo) == {"attack"}
+
+
+def test_a_library_is_one_wherever_pip_has_put_it(tmp_path, monkeypatch):
+    files = {
+        "targeted/__init__.py": "",
+        "targeted_module.py": "",
+        "targeted-1.dist-info/RECORD": "targeted/__init__.py,,\ntargeted_module.py,,\n",
+        "module.py": "",
+        "developed/__init__.py": "",
+        "developed.egg-info/SOURCES.txt": "developed/__init__.py\n",
+    }
+    for name, text in files.items():
+        (tmp_path / name).parent.mkdir(exist_ok=True)
+        (tmp_path / name).write_text(text)
+    monkeypatch.syspath_prepend(tmp_path)
+    names = "targeted", "targeted_module", "module", "developed"
+    assert [is_followed(name) for name in names] == [False, False, True, True]
