@@ -15,6 +15,7 @@ import torch
 from torch import Tensor, nn
 
 from advlib._engine.agreement import IN_FLOAT32, IN_HALF_PRECISION, agree, answer_of
+from advlib._engine.devices import without_tf32
 from advlib._engine.failures import explained
 from advlib._engine.state import left_as_it_was
 
@@ -113,6 +114,7 @@ def _in_mixed_precision(call: Call, model: nn.Module, images: Tensor) -> Tensor:
     with (
         first.register_forward_hook(_again_in_float32, prepend=True),
         torch.autocast(images.device.type, torch.bfloat16),
+        without_tf32(images.device),
     ):
         return call(model, images)
 

@@ -12,17 +12,18 @@ from torch.nn.utils import fuse_conv_bn_eval
 from advlib._engine.agreement import agree, answer_of
 from advlib._engine.devices import without_tf32
 from advlib._engine.outputs import call_for_logits
+from advlib._engine.state import has_hooks
 from advlib._engine.stem import Stem, is_stem
 
 
 def folded(model: nn.Module, probe: Tensor) -> nn.Module:
     """The copy where it gives the `probe` the same logits and gradients, and otherwise the model itself."""
-    modules = list(model.modules())
-    hooked = any(m._forward_hooks or m._forward_pre_hooks or m._backward_hooks for m in modules)
-    if hooked or not any(type(module) is nn.BatchNorm2d for module in modules):
+    if has_hooks(model) or not any(type(module) is nn.BatchNorm2d for module in model.modules()):
         return model
     try:
         twin = copy.deepcopy(model)
+        if _parts(twin) & _parts(model):  # its own __deepcopy__ shares them, and they must not change
+            return model
         layers: dict[str, Any] = dict(twin.named_modules())
         for convolution, norm in _convolutions(twin).items():
             layer = layers[convolution]
@@ -38,6 +39,10 @@ def folded(model: nn.Module, probe: Tensor) -> nn.Module:
     except Exception:  # the user's code cannot be copied, traced, or run channels-last
         return model
     return twin if agree(expected, actual) else model
+
+
+def _parts(model: nn.Module) -> set[int]:
+    return {id(part) for part in (*model.modules(), *model.parameters(), *model.buffers())}
 
 
 def _convolutions(model: nn.Module) -> dict[str, str | None]:

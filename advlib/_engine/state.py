@@ -88,6 +88,11 @@ def global_streams(device: torch.device) -> list[Any]:
     return [*(state.numpy().tobytes() for state in states), pickle.dumps(np.random.get_state()), random.getstate()]
 
 
+def has_hooks(model: nn.Module) -> bool:
+    kinds = "_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks"
+    return any(getattr(module, kind, None) for module in model.modules() for kind in kinds)
+
+
 def holds_generator(model: nn.Module) -> bool:
     kinds = {type(value) for module in model.modules() for value in vars(module).values()}
     return any(issubclass(kind, GENERATORS) for kind in kinds)

@@ -1,7 +1,7 @@
 """One training loop, for plain SGD, SAM and adversarial training."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial
 from typing import Any
@@ -74,8 +74,26 @@ def run_epochs(
         state[name].copy_(tensor)
 
     finite = [tensor for tensor in state.values() if tensor.isfinite().all()]  # a mask may hold infinities
+    batches = math.ceil(len(inputs) / recipe.batch_size)  # of nearly equal size: one lone image would break BatchNorm
+    find_gradients = _gradient_step(model, inputs, labels, recipe)
+
+    for epoch in progress(range(int(state["epochs"]), recipe.epochs), "training"):
+        with seeded(mix_seeds(seed, epoch), inputs.device), _training(model, recipe):
+            for index, rows in enumerate(torch.randperm(len(inputs), device=inputs.device).tensor_split(batches)):
+                find_gradients(rows)
+                optimiser.step(epoch + (index + 0.5) / batches)
+        model.zero_grad()
+        if not all(tensor.isfinite().all() for tensor in finite):
+            raise Diverged(f"The training loss turned NaN in epoch {epoch + 1}; lower learning_rate.")
+        state["epochs"] += 1
+        yield state
+
+
+def _gradient_step(model: nn.Module, inputs: Tensor, labels: Tensor, recipe: Recipe) -> Callable[[Tensor], None]:
+    """The function that sets the weights' gradients for a batch, given its rows."""
+    passes = (2 if recipe.sam_radius else 1) + (recipe.adversary.steps if recipe.adversary else 0)
     cpu_too = recipe.mixed_precision == "cpu too"
-    tuned = TunedPath(model, passes_expected=recipe.epochs * len(inputs), cpu_too=cpu_too)
+    tuned = TunedPath(model, passes_expected=passes * recipe.epochs * len(inputs), cpu_too=cpu_too)
     forward = partial(tuned, call_for_logits, mixed_precision=bool(recipe.mixed_precision))
 
     def loss(images: Tensor, truth: Tensor) -> Tensor:
@@ -86,35 +104,30 @@ def run_epochs(
             raise InputError(f"{name_of(recipe.loss)} returned no loss to train on; return one differentiable number.")
         return value
 
-    batches = math.ceil(len(inputs) / recipe.batch_size)
-    for epoch in progress(range(int(state["epochs"]), recipe.epochs), "training"):
-        with seeded(mix_seeds(seed, epoch), inputs.device), in_mode(model, training=True), torch.enable_grad():
-            if recipe.freeze_batchnorm:
-                _freeze_batchnorm(model)
-            # Batches of nearly equal size, since a last batch of one image would break BatchNorm.
-            for index, rows in enumerate(torch.randperm(len(inputs), device=inputs.device).tensor_split(batches)):
-                batch = augment(inputs[rows], recipe.augmentation)
-                if recipe.adversary:
-                    with in_mode(model, training=False):
-                        batch = _attacked(forward, batch, labels[rows], recipe.adversary)
+    def find_gradients(rows: Tensor) -> None:
+        batch = augment(inputs[rows], recipe.augmentation)
+        if recipe.adversary:
+            with in_mode(model, training=False):
+                batch = _attacked(forward, batch, labels[rows], recipe.adversary)
+        model.zero_grad()
+        loss(batch, labels[rows]).backward()
+        if recipe.sam_radius:
+            with _climbed(model, recipe.sam_radius):
                 model.zero_grad()
                 loss(batch, labels[rows]).backward()
-                if recipe.sam_radius:
-                    with _climbed(model, recipe.sam_radius):
-                        model.zero_grad()
-                        loss(batch, labels[rows]).backward()
-                optimiser.step(epoch + (index + 0.5) / batches)
-        model.zero_grad()
-        if not all(tensor.isfinite().all() for tensor in finite):
-            raise Diverged(f"The training loss turned NaN in epoch {epoch + 1}; lower learning_rate.")
-        state["epochs"] += 1
-        yield state
+
+    return find_gradients
 
 
-def _freeze_batchnorm(model: nn.Module) -> None:
-    for layer in model.modules():
-        if isinstance(layer, nn.modules.batchnorm._BatchNorm):
-            layer.eval()
+@contextmanager
+def _training(model: nn.Module, recipe: Recipe) -> Iterator[None]:
+    """A caller's autocast is switched off, since it would keep using the first step's weights."""
+    device = next(model.parameters()).device
+    with in_mode(model, training=True), torch.enable_grad(), torch.autocast(device.type, enabled=False):
+        for layer in model.modules():
+            if recipe.freeze_batchnorm and isinstance(layer, nn.modules.batchnorm._BatchNorm):
+                layer.eval()
+        yield
 
 
 def _attacked(forward: TensorMap, images: Tensor, labels: Tensor, adversary: Adversary) -> Tensor:

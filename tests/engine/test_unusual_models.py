@@ -14,6 +14,7 @@ from torch.utils.checkpoint import checkpoint
 
 import advlib
 from advlib import InputError
+from advlib._engine.folding import folded
 from advlib._engine.seeds import generator, seeded
 from advlib._engine.state import Snapshot
 
@@ -213,3 +214,14 @@ def test_the_fix_for_one_logit_keeps_its_probability(after):
 def test_a_transformer_at_the_wrong_size_names_the_right_one():
     with pytest.raises(InputError, match="resize the images to 12 pixels"):
         advlib.logits(torchvision.models.VisionTransformer(12, 3, 1, 1, 8, 8), IMAGES)
+
+
+def test_a_model_whose_copy_shares_its_layers_is_not_folded():
+    class Sharing(nn.Sequential):
+        def __deepcopy__(self, memo):
+            return Sharing(*self)
+
+    model = Sharing(advlib.build_model("tiny_plain")).eval()
+    assert folded(model, IMAGES) is model
+    assert any(isinstance(layer, nn.BatchNorm2d) for layer in model.modules())
+    assert all(weight.requires_grad for weight in model.parameters())

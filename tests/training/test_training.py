@@ -208,3 +208,10 @@ def test_a_users_loss_may_draw_from_numpy_and_still_repeats():
 
     first, second = (advlib.train(linear(), grey_images(), torch.arange(12) % 2, loss=noisy) for _ in range(2))
     assert torch.equal(first[1].weight, second[1].weight)
+
+
+def test_a_callers_autocast_does_not_change_training(digits):
+    with torch.autocast("cpu", torch.bfloat16):
+        inside = advlib.train(tiny(), *digits, epochs=1)
+    outside = advlib.train(tiny(), *digits, epochs=1)
+    torch.testing.assert_close(inside.state_dict(), outside.state_dict(), rtol=0, atol=0)
