@@ -15,7 +15,7 @@ import torch
 from torch import Tensor, nn
 
 from advlib._engine.agreement import IN_FLOAT32, IN_HALF_PRECISION, agree, answer_of
-from advlib._engine.devices import without_tf32
+from advlib._engine.devices import has_bfloat16, without_tf32
 from advlib._engine.failures import explained
 from advlib._engine.state import left_as_it_was
 
@@ -61,7 +61,7 @@ class TunedPath:
     def __call__(self, call: Call, images: Tensor, *, mixed_precision: bool) -> Tensor:
         if not is_tuned(images.device):
             with explained(images):
-                if self.cpu_too and images.is_cpu and torch.cpu._is_avx512_bf16_supported():
+                if self.cpu_too and images.is_cpu and has_bfloat16(images.device):
                     return _in_mixed_precision(call, self.model, images).to(images.dtype)
                 return call(self.model, images)
         count, run = len(images), _in_mixed_precision if mixed_precision else _as_it_is
@@ -108,7 +108,7 @@ def _as_it_is(call: Call, model: nn.Module, images: Tensor) -> Tensor:
 def _in_mixed_precision(call: Call, model: nn.Module, images: Tensor) -> Tensor:
     """bfloat16 would move a pixel by up to 0.45/255, so the first layer's output is that of float32."""
     first = next((module for module in model.modules() if isinstance(module, nn.Conv2d | nn.Linear)), None)
-    emulated = images.is_cuda and not torch.cuda.is_bf16_supported(including_emulation=False)
+    emulated = images.is_cuda and not has_bfloat16(images.device)
     if type(first) is not nn.Conv2d or images.dtype != torch.float32 or emulated:
         return call(model, images)
     with (

@@ -79,6 +79,13 @@ def _is_on(old_switch: Any) -> bool:
         return False
 
 
+def has_bfloat16(device: torch.device) -> bool:
+    """Whether it has instructions for that type. Torch emulates it elsewhere, many times more slowly than float32."""
+    if device.type == "cuda":
+        return torch.cuda.is_bf16_supported(including_emulation=False)
+    return device.type == "cpu" and torch.cpu._is_avx512_bf16_supported()
+
+
 def values_at_once(device: torch.device) -> int:
     """A CPU is fastest while each layer's output fits its cache; an accelerator needs larger batches."""
     return 2**21 if device.type == "cpu" else 2**24

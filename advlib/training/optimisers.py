@@ -1,12 +1,16 @@
 """The optimiser behind a recipe: SGD, with Muon for the convolutions where the recipe asks for it."""
 
+import math
+
 import torch
 from torch import Tensor, nn
 
+from advlib._engine.devices import has_bfloat16
 from advlib.errors import InputError
 from advlib.training.recipe import Recipe
 
 MUON_MOMENTUM, NEWTON_SCHULZ_STEPS = 0.6, 3
+QUINTIC = 3.4445, -4.775, 2.0315  # Keller Jordan's coefficients of s, s³ and s⁵
 
 
 def _as_matrix(filters: Tensor) -> Tensor:
@@ -26,33 +30,51 @@ class Optimiser:
         self._filters = _trainable_filters(model) if recipe.muon_rate else []
         taken = set(self._filters)
         rest = [weight for weight in model.parameters() if weight.requires_grad and weight not in taken]
-        self._matrices = [_as_matrix(filters) for filters in self._filters]
 
         nesterov = bool(recipe.muon_rate and recipe.momentum)
         self._sgd = torch.optim.SGD(
             [{"params": rest}], momentum=recipe.momentum, weight_decay=recipe.weight_decay, nesterov=nesterov
         )
-        self._muon = torch.optim.Muon(
-            [{"params": self._matrices}], weight_decay=0, momentum=MUON_MOMENTUM, ns_steps=NEWTON_SCHULZ_STEPS
-        )
-        self.momenta = []
-        for optimiser, weights in ((self._sgd, rest), (self._muon, self._matrices)):
-            for weight in weights:
-                self.momenta.append(torch.zeros_like(weight))
-                optimiser.state[weight]["momentum_buffer"] = self.momenta[-1]
+        for weight in rest:
+            self._sgd.state[weight]["momentum_buffer"] = torch.zeros_like(weight)
+        self._muon_momenta = [torch.zeros_like(_as_matrix(filters)) for filters in self._filters]
+        self.momenta = [self._sgd.state[weight]["momentum_buffer"] for weight in rest] + self._muon_momenta
 
     def step(self, epoch: float) -> None:
         """One step along the weights' gradients, at the rate of a fractional `epoch`."""
         rate = self._recipe.rate(epoch)
         self._sgd.param_groups[0]["lr"] = rate
         self._sgd.step()
-        if not self._filters:
-            return
-        for filters, matrix in zip(self._filters, self._matrices, strict=True):
-            matrix *= len(matrix) ** 0.5 / matrix.norm().clamp_min(1e-12)
-            matrix.grad = None if filters.grad is None else _as_matrix(filters.grad)
-        self._muon.param_groups[0]["lr"] = rate * self._recipe.muon_rate / self._recipe.learning_rate
-        self._muon.step()
+        for filters, momentum in zip(self._filters, self._muon_momenta, strict=True):
+            _muon_step(filters, momentum, rate * self._recipe.muon_rate / self._recipe.learning_rate)
+
+
+def _muon_step(filters: Tensor, momentum: Tensor, rate: float) -> None:
+    """Not torch.optim.Muon, which insists on bfloat16 and so doubles the time of training on most CPUs."""
+    matrix = _as_matrix(filters)
+    rows, columns = matrix.shape
+    matrix *= rows**0.5 / matrix.norm().clamp_min(1e-12)
+    if filters.grad is None:
+        return
+    gradient = _as_matrix(filters.grad)
+    momentum.lerp_(gradient, 1 - MUON_MOMENTUM)
+    update = gradient.lerp(momentum, MUON_MOMENTUM)  # Nesterov's look ahead
+    if rows > columns:
+        matrix.add_(_orthogonalised(update.T).T, alpha=-rate * math.sqrt(rows / columns))
+    else:
+        matrix.add_(_orthogonalised(update), alpha=-rate)
+
+
+def _orthogonalised(wide: Tensor) -> Tensor:
+    """Each Newton-Schulz step applies the quintic to the singular values, which brings them nearer to 1."""
+    linear, cubic, quintic = QUINTIC
+    x = wide.bfloat16() if has_bfloat16(wide.device) else wide.float()
+    x = x / x.norm().clamp_min(1e-7)
+    for _ in range(NEWTON_SCHULZ_STEPS):
+        gram = x @ x.T
+        higher_terms = torch.addmm(gram, gram, gram, beta=cubic, alpha=quintic)
+        x = torch.addmm(x, higher_terms, x, beta=linear)
+    return x
 
 
 def _trainable_filters(model: nn.Module) -> list[Tensor]:

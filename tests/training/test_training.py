@@ -96,8 +96,10 @@ def test_the_linear_schedule():
 
 
 @pytest.mark.parametrize("layout", [torch.contiguous_format, torch.channels_last])
-def test_a_muon_step_worked_by_hand(layout):
+@pytest.mark.parametrize(("is_native", "tolerance"), [(True, 0.01), (False, 1e-5)])
+def test_a_muon_step_worked_by_hand(layout, is_native, tolerance, monkeypatch):
     """Three Newton-Schulz steps apply one polynomial to each singular value of the gradient, scaled to norm 1."""
+    monkeypatch.setattr(torch.cpu, "_is_avx512_bf16_supported", lambda: is_native)
     with seeded(0):
         layer, gradient = nn.Conv2d(3, 4, 2, bias=False).to(memory_format=layout), torch.randn(4, 3, 2, 2)
     before = layer.weight.detach().clone()
@@ -107,7 +109,23 @@ def test_a_muon_step_worked_by_hand(layout):
     for _ in range(3):
         values = 3.4445 * values - 4.775 * values**3 + 2.0315 * values**5
     expected = 2 * before / before.norm() - 0.25 * (left * values @ right).reshape(before.shape)
-    torch.testing.assert_close(layer.weight.detach(), expected, atol=0.01, rtol=0)  # it works in bfloat16
+    torch.testing.assert_close(layer.weight.detach(), expected, atol=tolerance, rtol=0)
+
+
+@pytest.mark.parametrize("shape", [(6, 20), (20, 6)])
+def test_in_bfloat16_muon_is_torchs_bit_for_bit(shape, monkeypatch):
+    monkeypatch.setattr(torch.cpu, "_is_avx512_bf16_supported", lambda: True)
+    with seeded(0):
+        layer, gradients = nn.Conv2d(shape[1], shape[0], 1, bias=False), torch.randn(3, *shape)
+    matrix = layer.weight.detach().flatten(1).clone()
+    ours = Optimiser(layer, Recipe(muon_rate=0.5, learning_rate=0.5, schedule="steps"))
+    theirs = torch.optim.Muon([matrix], lr=0.5, weight_decay=0, momentum=0.6, ns_steps=3)
+    for gradient in gradients:
+        matrix *= len(matrix) ** 0.5 / matrix.norm()
+        matrix.grad, layer.weight.grad = gradient, gradient[:, :, None, None]
+        ours.step(epoch=0)
+        theirs.step()
+    assert torch.equal(layer.weight.flatten(1), matrix)
 
 
 def test_muon_needs_a_convolution():
