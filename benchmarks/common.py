@@ -9,14 +9,12 @@ import time
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
-from unittest.mock import patch
 
 import pandas as pd
 import psutil
 import torch
 from torch import nn
 
-from advlib._engine import acceleration
 from advlib._engine.devices import pick_device
 from advlib.experiments import SetupA
 from advlib.experiments.jobs import Fit, FitOwn, Images
@@ -44,11 +42,6 @@ def race(contenders: dict[str, Callable[[], Any]], rounds: int = 3) -> dict[str,
 
 def timed(work: Callable[[], Any]) -> float:
     return race({"": lambda: work() is None})[""][0]  # drops each result, which would count towards peak memory
-
-
-def compiled(work: Callable[..., Any]) -> Callable[..., Any]:
-    """The `work` as a GPU does it in a run that is long enough to repay compiling."""
-    return patch.object(acceleration, "COMPILE_AFTER", 0)(work)
 
 
 def watched(command: list[str], **environment: str) -> tuple[float, float]:
@@ -89,7 +82,6 @@ def network(name: str) -> nn.Module:
         "standard": Fit(Images("cifar10", "fit"), "small_residual", plain, seed=0),
         "adversarial": Fit(Images("cifar10", "train", 20_000), "small_pooled", hardened, seed=0),
         "resnet18": SetupA(load_profiles("gpu")[0]).networks()[0],
-        "resnet18_adversarial": SetupA(load_profiles("gpu")[0]).networks("adversarial")[0],
     }
     return Store().get(jobs[name])
 

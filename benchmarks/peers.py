@@ -17,7 +17,7 @@ from torch import Tensor, nn
 import advlib
 from advlib.attacks.descent import length
 from advlib.display import plots
-from benchmarks.common import DEVICE, RESULTS, compiled, network, race, record
+from benchmarks.common import DEVICE, RESULTS, network, race, record
 
 sys.modules["visdom"] = Mock()  # adversarial-library imports it for logging only
 import foolbox  # noqa: E402
@@ -92,7 +92,6 @@ def contenders(work: str, model: nn.Module, x: Tensor, y: Tensor, eps: float) ->
         case "PGD-100":
             return {
                 "advlib": ours(advlib.pgd, eps=eps),
-                **({"advlib, compiled": compiled(ours(advlib.pgd, eps=eps))} if DEVICE.type == "cuda" else {}),
                 "advlib, stop_early": ours(advlib.pgd, eps=eps, stop_early=True),
                 "torchattacks": partial(torchattacks.PGD(model, eps, eps / 40, 100), x, y),
                 "adv-lib": partial(adv_lib.pgd_linf, model, x, y, eps, steps=100, relative_step_size=1 / 40),

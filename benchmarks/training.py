@@ -2,10 +2,8 @@
 
 import argparse
 import os
-import time
 from functools import partial
 
-import numpy as np
 import pandas as pd
 import torch
 import torch.nn.functional as F
@@ -13,8 +11,9 @@ from torch import Tensor, nn
 from torchvision.transforms import v2
 
 import advlib
-from advlib.training import Recipe, run_epochs
-from benchmarks.common import DEVICE, compiled, race, record
+from advlib._engine import acceleration
+from advlib.training import Recipe
+from benchmarks.common import DEVICE, race, record, timed
 
 AUGMENTATION = {"shift": 4, "flip": True, "degrees": 2, "jitter": 0.25}
 KINDS = {"plain": {}, "SAM": {"sam_radius": 0.3}, "adversarial": {"adversary": {"steps": 7}}}
@@ -69,44 +68,30 @@ def fit(loop: object, architecture: str, images: Tensor, labels: Tensor, **recip
     return loop(advlib.build_model(architecture), images, labels, augmentation=AUGMENTATION, **recipe)  # type: ignore[operator]
 
 
-def against_torchvision(architecture: str, count: int, epochs: int, rounds: int) -> pd.DataFrame:
-    data = [each[:count] for each in advlib.load_dataset("cifar10", "train")]
-    test_images, test_labels = advlib.load_dataset("cifar10", "test")
-    loops = {"advlib": advlib.train, "torchvision": textbook_loop}
-    if DEVICE.type == "cuda":
-        loops["advlib, compiled"] = compiled(partial(advlib.train))
-    rows = []
-    for kind, recipe in KINDS.items():
-        for loop in loops.values():  # loads kernels, and compiles
-            fit(loop, architecture, *(each[:256] for each in data), epochs=1, **recipe)
-        field = {name: partial(fit, loop, architecture, *data, epochs=epochs, **recipe) for name, loop in loops.items()}
-        for name, (seconds, model) in race(field, rounds).items():
-            accuracy = (advlib.logits(model, test_images).argmax(1) == test_labels).float().mean().item()
-            rows.append({"training": kind, "loop": name, "seconds": seconds, "accuracy": 100 * accuracy})
-    return pd.DataFrame(rows)
-
-
-def throughput(count: int) -> pd.DataFrame:
-    """The better of the second and third epochs on `count` images, in the `paper` profile's batches."""
-    data, rows = [each[:count] for each in advlib.load_dataset("cifar10", "test")], []
-    for name in PAPER_ARCHITECTURES:
-        batch_size = 64 if name == "densenet190" else 128
-        recipe = Recipe.parse({"epochs": 3, "batch_size": batch_size, "augmentation": AUGMENTATION})
-        ends = [time.perf_counter() for _ in run_epochs(advlib.build_model(name), *data, recipe, seed=0)]
-        rows.append({"architecture": name, "batch_size": batch_size, "images_per_second": count / min(np.diff(ends))})
-    return pd.DataFrame(rows)
-
-
 if __name__ == "__main__":
     on_gpu = DEVICE.type == "cuda"
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--throughput", action="store_true", help="time the papers' architectures instead")
     parser.add_argument("--architecture", default="resnet18" if on_gpu else "small_plain")
     parser.add_argument("--images", type=int, default=25_600 if on_gpu else 6400)
-    parser.add_argument("--epochs", type=int, default=4 if on_gpu else 2)
-    parser.add_argument("--rounds", type=int, default=1 if on_gpu else 3, help="the best time counts")
-    given = parser.parse_args()
-    if given.throughput:
-        record("throughput", throughput(3840 if on_gpu else 16))
+    arguments = parser.parse_args()
+    data = [each[: arguments.images] for each in advlib.load_dataset("cifar10", "train")]
+    test_images, test_labels = advlib.load_dataset("cifar10", "test")
+    acceleration.COMPILE_AFTER = 0  # as in a long run; the first of the timed runs pays for it
+
+    rows = []
+    if arguments.throughput:
+        data = [each[: 5120 if on_gpu else 16] for each in data]
+        for name in PAPER_ARCHITECTURES:
+            seconds = timed(partial(fit, advlib.train, name, *data, epochs=1))
+            rows.append({"architecture": name, "images_per_second": len(data[0]) / seconds})
+        record("throughput", pd.DataFrame(rows))
     else:
-        record("training", against_torchvision(given.architecture, given.images, given.epochs, given.rounds))
+        for kind, recipe in KINDS.items():
+            loops = {"advlib": advlib.train, "torchvision": textbook_loop}
+            given = arguments.architecture, *data
+            field = {name: partial(fit, loop, *given, epochs=2, **recipe) for name, loop in loops.items()}
+            for name, (seconds, model) in race(field).items():
+                accuracy = (advlib.logits(model, test_images).argmax(1) == test_labels).float().mean().item()
+                rows.append({"training": kind, "loop": name, "seconds": seconds, "accuracy": 100 * accuracy})
+        record("training", pd.DataFrame(rows))

@@ -21,7 +21,7 @@ from advlib._engine.state import left_as_it_was
 
 # Off until the GPU tests have shown that attacks lose no strength by it. Training uses it regardless.
 MIXED_PRECISION_ATTACKS = False
-COMPILE_AFTER = 5_000_000  # passes of one image; compiling takes about as long as they do
+COMPILE_AFTER = 500_000  # passes of one image; compiling takes about as long as they do
 
 Call = Callable[[nn.Module, Tensor], Tensor]
 

@@ -30,11 +30,8 @@ def answer_of(forward: Callable[[Tensor], Tensor], images: Tensor, weights: Sequ
 
 
 def agree(plain: Answer, fast: Answer, tolerances: tuple[float, float] = IN_FLOAT32) -> bool:
-    return same_logits(plain[0], fast[0], tolerances[0]) and same_gradients(plain[1], fast[1], tolerances[1])
-
-
-def same_gradients(plain: Tensor, fast: Tensor, tolerance: float) -> bool:
-    return bool((fast - plain).norm() <= tolerance * plain.norm())
+    gap = torch.linalg.vector_norm(fast[1] - plain[1])
+    return same_logits(plain[0], fast[0], tolerances[0]) and bool(gap <= tolerances[1] * plain[1].norm())
 
 
 @cache

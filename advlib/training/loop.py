@@ -1,7 +1,7 @@
 """One training loop, for plain SGD, SAM and adversarial training."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial
 from typing import Any
@@ -15,7 +15,6 @@ from advlib._engine.devices import keep_freed_memory
 from advlib._engine.inference import in_mode, logits
 from advlib._engine.outputs import call_for_logits
 from advlib._engine.progress import progress
-from advlib._engine.replay import Step, replayed
 from advlib._engine.seeds import mix_seeds, seeded
 from advlib._engine.user_code import name_of
 from advlib.attacks.descent import TensorMap, ascend, projection
@@ -77,10 +76,6 @@ def run_epochs(
     finite = [tensor for tensor in state.values() if tensor.isfinite().all()]  # a mask may hold infinities
     batches = math.ceil(len(inputs) / recipe.batch_size)  # of nearly equal size: one lone image would break BatchNorm
     find_gradients = _gradient_step(model, inputs, labels, recipe)
-    if recipe.loss is None:
-        with _training(model, recipe):
-            in_order = torch.arange(len(inputs), device=inputs.device).tensor_split(batches)
-            find_gradients = replayed(find_gradients, model, in_order, recipe.epochs)
 
     for epoch in progress(range(int(state["epochs"]), recipe.epochs), "training"):
         with seeded(mix_seeds(seed, epoch), inputs.device), _training(model, recipe):
@@ -94,7 +89,7 @@ def run_epochs(
         yield state
 
 
-def _gradient_step(model: nn.Module, inputs: Tensor, labels: Tensor, recipe: Recipe) -> Step:
+def _gradient_step(model: nn.Module, inputs: Tensor, labels: Tensor, recipe: Recipe) -> Callable[[Tensor], None]:
     """The function that sets the weights' gradients for a batch, given its rows."""
     passes = (2 if recipe.sam_radius else 1) + (recipe.adversary.steps if recipe.adversary else 0)
     cpu_too = recipe.mixed_precision == "cpu too"

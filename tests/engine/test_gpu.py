@@ -6,12 +6,10 @@ import sys
 import pytest
 import torch
 from helpers import ATTACKS, Wrapped, grey_images, linear
-from torch import nn
 
 import advlib
-from advlib._engine import acceleration, replay
+from advlib._engine import acceleration
 from advlib.attacks.descent import length
-from advlib.models import ARCHITECTURES
 from advlib.running.cli import main
 
 needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA GPU")
@@ -64,7 +62,7 @@ def test_half_precision_attacks_are_as_strong_and_budgets_exact(tuned, monkeypat
 
 @pytest.mark.slow
 @pytest.mark.parametrize("device", DEVICES)
-def test_compiled_training_and_attacks_agree_with_plain_ones(tuned, replays, monkeypatch, device, digits):
+def test_compiled_training_and_attacks_agree_with_plain_ones(tuned, monkeypatch, device, digits):
     images, labels = (each.to(device) for each in digits)
     monkeypatch.setattr(acceleration, "COMPILE_AFTER", 0)
     assert acceleration._can_compile(images.device)
@@ -72,7 +70,6 @@ def test_compiled_training_and_attacks_agree_with_plain_ones(tuned, replays, mon
     before = graphs["unique_graphs"]
     model = advlib.build_model("tiny_plain", channels=1, device=device)
     advlib.train(model, images, labels, epochs=8, batch_size=50, sam_radius=0.05)
-    assert len(replays) == (1 + 80 if device == "cuda" else 0)
     compiled = advlib.min_perturbation(model, images[:100]).distance
     # One for training, and one for each power of two from 128 to 1,024 that the search's rivals come to.
     assert 2 <= graphs["unique_graphs"] - before <= 5
@@ -80,81 +77,6 @@ def test_compiled_training_and_attacks_agree_with_plain_ones(tuned, replays, mon
     monkeypatch.setenv("ADVLIB_TUNED", "0")
     assert (advlib.logits(model, images).argmax(1) == labels).float().mean() > 0.9
     assert (compiled / advlib.min_perturbation(model, images[:100]).distance).mean() == pytest.approx(1, abs=0.005)
-
-
-RECIPES = {
-    "augmented": {"augmentation": {"shift": 2, "flip": True, "degrees": 5, "jitter": 0.2}},
-    "SAM": {"sam_radius": 0.05},
-    "adversarial": {"adversary": {"eps": 0.03, "steps": 2}},
-    "Muon": {"muon_rate": 0.05},
-    "frozen BatchNorm": {"freeze_batchnorm": True, "learning_rate": 0.01},
-    "float32": {"mixed_precision": False},
-}
-
-
-@pytest.fixture
-def replays(monkeypatch):
-    """Grows by one at each replay of a graph. cuDNN is made to repeat itself."""
-    monkeypatch.setattr(torch.backends.cudnn, "deterministic", True)
-    calls, original = [], torch.cuda.CUDAGraph.replay
-    monkeypatch.setattr(torch.cuda.CUDAGraph, "replay", lambda graph: calls.append(original(graph)))
-    return calls
-
-
-@needs_gpu
-@pytest.mark.parametrize("recipe", RECIPES.values(), ids=RECIPES)
-def test_replayed_training_gives_the_same_weights(replays, monkeypatch, recipe):
-    fast = trained("cuda", **recipe)
-    assert len(replays) == 2 + 5 * 11  # a check of both sizes of batch, and then every step
-    monkeypatch.setattr(replay, "can_replay", lambda model: False)
-    torch.testing.assert_close(fast.state_dict(), trained("cuda", **recipe).state_dict(), rtol=0, atol=0)
-
-
-@needs_gpu
-def test_training_goes_on_when_a_graph_does_not_fit(replays, monkeypatch):
-    expected, normalise = trained("cuda"), torch.batch_norm
-
-    def limited(*arguments):
-        if torch.cuda.is_current_stream_capturing():
-            raise torch.OutOfMemoryError
-        return normalise(*arguments)
-
-    monkeypatch.setattr(torch, "batch_norm", limited)
-    replays.clear()
-    torch.testing.assert_close(trained("cuda").state_dict(), expected.state_dict(), rtol=0, atol=0)
-    assert not replays
-
-
-def test_a_model_whose_output_is_still_held_is_not_replayed():
-    model = advlib.build_model("tiny_plain")
-    output = model(grey_images())
-    assert not replay.can_replay(model)
-    del output
-    assert replay.can_replay(model)
-
-
-@needs_gpu
-def test_replayed_training_follows_one_whose_output_was_held(replays, digits):
-    model, data = advlib.build_model("tiny_plain", channels=1, device="cuda"), [each.cuda() for each in digits]
-    output = model(data[0])
-    advlib.train(model, *data, epochs=5, batch_size=50)
-    assert not replays
-    del output
-    advlib.train(model, *data, epochs=5, batch_size=50)
-    assert len(replays) == 1 + 50
-
-
-def test_only_known_code_is_replayed():
-    with torch.device("meta"):
-        for architecture, build in ARCHITECTURES.items():
-            assert replay.can_replay(build(3)[0].requires_grad_(False)), architecture
-    hooked, patched, watched = (advlib.build_model("tiny_plain") for _ in range(3))
-    assert replay.can_replay(hooked)
-    hooked.head.register_forward_hook(lambda *_: None)
-    patched.head.forward = lambda x: x
-    watched.head.weight.register_hook(lambda gradient: gradient)
-    for model in (hooked, patched, watched, Wrapped(linear()), nn.BatchNorm2d(3, momentum=None)):
-        assert not replay.can_replay(model)
 
 
 @pytest.mark.parametrize("attack", ATTACKS.values(), ids=ATTACKS)
@@ -196,4 +118,4 @@ def test_tf32_is_switched_off_and_back_however_it_was_switched_on(setting):
 @needs_gpu
 @pytest.mark.slow
 def test_every_notebook_runs_on_the_gpu(tmp_path):
-    assert main(["run", "--set=device=cuda", "--set=a.attacked_seeds=1", "--workers=6", f"--out={tmp_path}"]) == 0
+    assert main(["run", "--set=device=cuda", "--set=a.attacked_seeds=1", f"--out={tmp_path}"]) == 0

@@ -8,7 +8,6 @@ import torch
 from torch import Tensor, nn
 
 from advlib._engine.inference import logits
-from advlib._engine.replay import FEWEST_STEPS
 from advlib._engine.seeds import generator
 from advlib.store import Cost
 from advlib.training import Recipe, run_epochs
@@ -49,10 +48,6 @@ def training_step(model: nn.Module, shape: Shape, device: torch.device, batch_si
     size = sum(tensor.nbytes for tensor in model.state_dict().values())
     count = min(batch_size, 128) if device.type != "cpu" or size < 2**22 else 4
     images, labels = shape.example(max(min(count, 2**19 // torch.Size(shape.image).numel()), 4))
-    epochs = 12 if size < 2**22 else 3  # the best of many outlasts a busy moment
-    recipe = Recipe(epochs=epochs, batch_size=len(images), learning_rate=1e-9)
-    if device.type == "cuda":  # enough steps for them to be replayed, as in a real run
-        batches = FEWEST_STEPS // epochs + 1
-        images, labels = images.repeat(batches, 1, 1, 1), labels.repeat(batches)
+    recipe = Recipe(epochs=12 if size < 2**22 else 3, learning_rate=1e-9)  # the best of many outlasts a busy moment
     times = [time.perf_counter() for _ in run_epochs(model, images, labels, recipe, 0)]
     return Cost(min(after - before for before, after in pairwise(times)) / len(images), size)
