@@ -50,7 +50,7 @@ class Optimiser:
 
 
 def _muon_step(filters: Tensor, momentum: Tensor, rate: float) -> None:
-    """Not torch.optim.Muon, which insists on bfloat16 and so doubles the time of training on most CPUs."""
+    """Not torch.optim.Muon, which insists on bfloat16 and so can double the time of training on a CPU."""
     matrix = _as_matrix(filters)
     rows, columns = matrix.shape
     matrix *= rows**0.5 / matrix.norm().clamp_min(1e-12)
