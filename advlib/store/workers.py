@@ -17,7 +17,7 @@ import torch
 from advlib.errors import InputError, in_brief
 from advlib.store.computing import Store, Work
 from advlib.store.fingerprint import is_followed, is_installed
-from advlib.store.keys import Node, resolve
+from advlib.store.keys import Node, in_order, resolve
 
 
 class OtherCode(InputError):
@@ -76,6 +76,17 @@ def _work(order: Order) -> str:
         return store.ensure(node)
 
 
+def _waits_for(nodes: Sequence[Node]) -> dict[str, set[str]]:
+    """The keys that each of the `nodes` waits for: its inputs, and the short jobs that may find a user's mistake."""
+    keys = {node.key for node in nodes}
+    checks = {each.key for each in in_order(node for node in nodes if node.job.runs_first)}
+    waits = {}
+    for node in nodes:
+        inputs = {each.key for each in node.inputs}
+        waits[node.key] = keys & (inputs if node.key in checks else inputs | checks)
+    return waits
+
+
 def compute(
     pool: Executor,
     nodes: Sequence[Node],
@@ -90,7 +101,7 @@ def compute(
     """
     store.folder.mkdir(parents=True, exist_ok=True)
     by_key, position = {node.key: node for node in nodes}, {node.key: index for index, node in enumerate(nodes)}
-    graph = TopologicalSorter({node.key: by_key.keys() & {each.key for each in node.inputs} for node in nodes})
+    graph = TopologicalSorter(_waits_for(nodes))
     graph.prepare()
     running: dict[Future[str], tuple[Node, float]] = {}
 

@@ -71,6 +71,16 @@ def test_a_worker_that_dies_leaves_its_job_to_fewer(capsys):
     assert len(pd.read_csv("out/tables/probes.csv")) == 4
 
 
+def test_no_work_starts_beside_a_job_that_checks_the_users_files(capsys):
+    job = JOB.format('Path(f"started {self.number}").touch(); time.sleep(1); 1 / self.number')
+    check = "class Check(Probe): runs_first = True"
+    jobs = "jobs", "probes = [Probe(1), Probe(2), Check(0)]"
+    notebook = write_notebook(Path("probe.ipynb"), ("parameters", PARAMETERS), START, job, check, jobs)
+    assert main(["run", str(notebook), "--workers=3"]) == 1
+    assert "ZeroDivisionError" in capsys.readouterr().err
+    assert [path.name for path in Path().glob("started *")] == ["started 0"]
+
+
 def test_a_failure_ends_the_other_workers_at_once(capsys):
     assert main(["run", probing("time.sleep(1 / self.number * 600)"), "--workers=2"]) == 1
     assert "ZeroDivisionError" in capsys.readouterr().err
